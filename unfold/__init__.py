@@ -1,0 +1,1 @@
+"""Deep-unfolded message passing for sparse recovery."""

@@ -1,0 +1,1 @@
+"""Speed: graph capture, compilation and fused kernels. The torch layers stay the definition."""

@@ -1,0 +1,49 @@
+"""What every layer provides."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from unfold.algebra import norm2
+from unfold.measurement import Measurement
+
+
+class Layer(nn.Module):
+    """One iteration of a solver. A new layer needs only `init` and `forward`.
+
+    Its state is a named tuple with a field `x` of shape (batch, snapshots, N). Every tensor in it leads with the
+    batch axis. A layer mutates nothing and never reads a tensor's value in Python, so that it can be differentiated,
+    compiled, captured in a CUDA graph and exported.
+    """
+
+    needs_noise_var = False
+    max_iterations = 300  # when each vector stops by its own rule
+    tolerance = 1e-7  # of ||x_new - x||^2 / ||x||^2
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        """Scale or rotate the problem, once, before `init`."""
+        return measurement
+
+    def init(self, measurement: Measurement) -> Any:
+        """The state before the first iteration."""
+        raise NotImplementedError
+
+    def forward(self, state: Any, measurement: Measurement) -> Any:
+        """The state after one more iteration."""
+        raise NotImplementedError
+
+    def variances(self, state: Any, measurement: Measurement) -> tuple[Tensor | None, Tensor | None]:
+        """The posterior variance of x and the noise variance, where the method has them."""
+        return None, measurement.noise_var
+
+    def settled(self, before: Any, after: Any, measurement: Measurement) -> Tensor:
+        """Which vectors may stop, as (batch, 1, 1)."""
+        return norm2(after.x - before.x) <= self.tolerance * norm2(after.x)
+
+    def workspace(self, M: int, N: int) -> int:
+        """Numbers held per vector and snapshot while the layer runs, roughly."""
+        return 12 * N + 8 * M
+
+    def multiplications(self, M: int, N: int) -> int:
+        """Multiplications per vector in this layer's matrix operations."""
+        return 2 * M * N

@@ -1,0 +1,49 @@
+"""The exact linear stage under a prior N(site_mean, diag(site_var)), in M x M form.
+
+With C = noise_var I + A diag(site_var) A^H and e = y - A site_mean, everything follows from
+
+    q_j = a_j^H C^-1 e        s_j = a_j^H C^-1 a_j
+
+The posterior has mean site_mean_j + site_var_j q_j and variance site_var_j - site_var_j^2 s_j. Unlike the N x N form,
+this never subtracts the inverses of two tiny variances, so it holds in single precision.
+"""
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, epsilon, mean
+
+
+def covariance_factor(A: Tensor, site_var: Tensor, noise_var: Tensor) -> Tensor:
+    """The Cholesky factor of C, (batch, M, M). The noise is held above the rounding error of C."""
+    covariance = (A * site_var) @ (A[0] if len(A) == 1 else A).mH
+    diagonal = covariance.diagonal(dim1=1, dim2=2)
+    rounding = 4 * epsilon(site_var) * (diagonal.real + mean(diagonal.real)).detach()
+    diagonal.add_(torch.maximum(noise_var.squeeze(1), rounding).clamp_min(1e-30))
+    return torch.linalg.cholesky_ex(covariance).L
+
+
+def whiten(factor: Tensor, columns: Tensor) -> Tensor:
+    """L^-1 columns, so that inner products of the results are taken under C^-1."""
+    return torch.linalg.solve_triangular(factor, columns, upper=False)
+
+
+def project(A: Tensor, site_var: Tensor, noise_var: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """q (batch, snapshots, N) and s (batch, 1, N)."""
+    factor = covariance_factor(A, site_var, noise_var)
+    white = whiten(factor, A)
+    return whiten(factor, residual.mT).mT @ white.conj(), abs2(white).sum(1, keepdim=True)
+
+
+def cavity_var(error_var: Tensor, site_var: Tensor) -> Tensor:
+    """The variance of r_j, from `error_var` = 1 / s_j, held above what the subtraction can resolve."""
+    return torch.maximum(error_var - site_var, epsilon(site_var) * site_var)
+
+
+def workspace(M: int, N: int) -> int:
+    return 3 * M * N + 3 * M * M + 12 * N
+
+
+def multiplications(M: int, N: int) -> int:
+    """Forming C, factoring it and whitening A, each with its symmetry used, and the products with vectors."""
+    return M * M * N + M**3 // 6 + 3 * M * N

@@ -1,0 +1,78 @@
+"""Sequential VAMPire (Sippel and Fischer, Algorithm 1)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import wide
+from unfold.layers import gaussian
+from unfold.layers.crossovers import Crossover, Sites
+from unfold.layers.schedules import Progress, Schedule, start_progress
+from unfold.layers.sweep import Linear, Rule, factorise, sweep
+from unfold.layers.vampire import SiteLayer
+from unfold.measurement import Measurement
+from unfold.priors import Posterior
+
+
+class SequentialState(NamedTuple):
+    x: Tensor  # m_s, which is 0 for a coordinate that has not been updated yet
+    x_var: Tensor
+    active: Tensor
+    sites: Sites  # in double precision
+    progress: Progress
+    linear: Linear | None
+
+
+class SequentialVampire(SiteLayer):
+    """One outer iteration: the schedule gives the coordinates, and the sweep updates them one after another.
+
+    `refresh` builds C^-1 anew before the sweep, which a layer with its own A_t or noise gain must do.
+    `inner_iterations` freezes the estimate after so many updates in all, to read it in the middle of a sweep.
+    """
+
+    def __init__(
+        self,
+        crossover: Crossover,
+        schedule: Schedule,
+        refresh: bool = False,
+        inner_iterations: int | None = None,
+        **slots: Any,
+    ) -> None:
+        super().__init__(crossover, **slots)
+        self.schedule, self.refresh, self.inner_iterations = schedule, refresh, inner_iterations
+
+    def init(self, measurement: Measurement) -> SequentialState:
+        mean, var = self.first_sites(measurement)
+        progress = start_progress(measurement.y, measurement.matrix.N)
+        active = torch.full_like(var, self.prior.activity)
+        sites = Sites(wide(mean), torch.full_like(wide(var), self.prior.var))
+        return SequentialState(measurement.zeros(), var, active, sites, progress, None)
+
+    def forward(self, state: SequentialState, measurement: Measurement) -> SequentialState:
+        gains, sites, linear, counters = self.gains(), state.sites, state.linear, state.progress.counters
+        A = self.A(measurement.A)
+        if linear is None or self.refresh:
+            noise_var = gains.noise * measurement.known_noise_var()
+            linear = factorise(A, measurement.y, noise_var, sites, self.schedule.needs_variances)
+        variances = sites.var if linear.s is None else sites.var * (1 - sites.var * linear.s)  # Phi_jj
+        order = self.schedule(variances.detach().squeeze(1), state.progress)
+
+        shift = torch.zeros_like(state.active) + self.log_odds_shift(state.active, gains)
+        before = Posterior(state.x, state.x_var, state.active)
+        B = None if self.B is None else self.B(A.mH)
+        posterior, sites, linear = sweep(A, B, order, Rule(self.crossover, gains, shift), before, sites, linear)
+
+        if self.inner_iterations is not None:
+            number = counters.sum(-1, keepdim=True) + torch.arange(order.shape[1], device=order.device)
+            late = torch.zeros_like(counters, dtype=torch.bool).scatter(1, order, number >= self.inner_iterations)
+            posterior = Posterior(*(torch.where(late.unsqueeze(1), old, new) for old, new in zip(before, posterior)))
+        counters = counters.scatter_add(1, order, torch.ones_like(order, dtype=counters.dtype))
+        return SequentialState(*posterior, sites, Progress(counters, state.progress.seed), linear)
+
+    def multiplications(self, M: int, N: int) -> int:
+        update = 2 * M * M + (M * N if self.schedule.needs_variances else 0)
+        return self.schedule.length(N) * update + (gaussian.multiplications(M, N) if self.refresh else 0)
+
+    def workspace(self, M: int, N: int) -> int:
+        return 2 * super().workspace(M, N)

@@ -1,0 +1,109 @@
+"""The learnable parts that plug into layers. Each leaves the layer as it was until it is trained."""
+
+import math
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from unfold.algebra import abs2, nonzero, times
+from unfold.matrix import Matrix
+
+Values = TypeVar("Values", bound=tuple)
+Scalar = Any  # a float, or a tensor that broadcasts against (batch, 1, 1)
+
+
+class Gains(nn.Module, Generic[Values]):
+    """A layer's scalars, held at the classical values given as a named tuple."""
+
+    def __init__(self, start: Values) -> None:
+        super().__init__()
+        self.start = start
+
+    def forward(self, offset: Tensor | None = None) -> Values:
+        return self.start
+
+
+class LearnedGains(Gains[Values]):
+    """Learned scalars. One that starts at 0 may take any sign; the others are learned on a log scale."""
+
+    values: Tensor
+
+    def __init__(self, start: Values) -> None:
+        super().__init__(start)
+        self.register_buffer("values", torch.tensor(start, dtype=torch.float32), persistent=False)
+        self.theta = nn.Parameter(torch.zeros(len(start)))
+
+    def forward(self, offset: Tensor | None = None) -> Values:
+        """`offset` (batch, 1, gains), from a `Controller`, gives each vector its own values."""
+        theta = self.theta if offset is None else self.theta + offset
+        values = torch.where(self.values == 0, theta, self.values * theta.exp())
+        return type(self.start)(*(values.unbind() if offset is None else values.split(1, -1)))
+
+
+class Controller(nn.Module):
+    """A small perceptron that adjusts a layer's gains to each vector, from a few features of its state."""
+
+    def __init__(self, features: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        start = torch.randn(hidden, features, generator=torch.Generator().manual_seed(0))
+        self.inner_weight = nn.Parameter(start / math.sqrt(features))
+        self.inner_bias = nn.Parameter(torch.zeros(hidden))
+        self.outer_weight = nn.Parameter(torch.zeros(outputs, hidden))
+
+    def forward(self, features: list[Tensor]) -> Tensor:
+        inputs = torch.cat(torch.broadcast_tensors(*features), -1)
+        inner, bias, outer = (p.to(inputs.dtype) for p in (self.inner_weight, self.inner_bias, self.outer_weight))
+        offset = nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer)
+        return offset * (4 / math.sqrt(len(bias))) / math.sqrt(len(bias))
+
+
+class Delta(nn.Module):
+    """A learned matrix: its start plus a delta, in multiples of `unit`, the size of a typical entry."""
+
+    def __init__(self, rows: int, columns: int, is_complex: bool, unit: float) -> None:
+        super().__init__()
+        self.unit = unit
+        # Stored as real numbers: `module.double()` and `.to(dtype)` mishandle complex parameters.
+        self.delta = nn.Parameter(torch.zeros((rows, columns, 2) if is_complex else (rows, columns)))
+
+    def forward(self, start: Tensor) -> Tensor:
+        delta = torch.view_as_complex(self.delta) if self.delta.dim() == 3 else self.delta
+        return torch.add(start, delta, alpha=self.unit)
+
+
+class Adjoint(nn.Module):
+    """The matched filter B = A^H."""
+
+    def forward(self, matrix: Matrix) -> Tensor:
+        return matrix.adjoint()
+
+
+class Ridge(nn.Module):
+    """B = A^H (A A^H + ridge ||A||_F^2 / M I)^-1 with its rows scaled so that diag(B A) = 1. The ridge is learned.
+
+    Early layers want a small ridge, which cancels interference, and late ones a large one, which passes less noise.
+    """
+
+    def __init__(self, ridge: float) -> None:
+        super().__init__()
+        self.log_ridge = nn.Parameter(torch.tensor(math.log(ridge)))
+        self._frozen: tuple[Matrix, Tensor] | None = None  # B is computed once while the ridge does not train
+        self.register_load_state_dict_post_hook(_forget)
+
+    def forward(self, matrix: Matrix) -> Tensor:
+        if not self.log_ridge.requires_grad and self._frozen is not None and self._frozen[0] is matrix:
+            return self._frozen[1]
+        U_adjoint, Phi = matrix.rotation()
+        rank = U_adjoint.shape[1]
+        mean_square = Phi.row_energy().sum(-1, keepdim=True) / matrix.M
+        inverse = 1 / (Phi.row_energy()[..., :rank] + self.log_ridge.exp() * mean_square)
+        Phi_adjoint = Phi.adjoint()[..., :rank]
+        B = (Phi_adjoint * inverse / nonzero(times(abs2(Phi_adjoint), inverse).mT)) @ U_adjoint
+        if not torch.compiler.is_compiling():
+            self._frozen = None if self.log_ridge.requires_grad else (matrix, B)
+        return B
+
+
+def _forget(ridge: Ridge, _: Any) -> None:
+    ridge._frozen = None

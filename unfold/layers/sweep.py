@@ -1,0 +1,100 @@
+"""Sequential updates of the linear stage, in plain torch: the definition that the fused kernels are tested against.
+
+The paper's rank-one updates (15), (16) are applied to C^-1, which is M x M, and always in double precision: single
+precision fails from about 50 dB on. Coordinates go in blocks, so that a large C^-1 is touched once per block.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, times, wide
+from unfold.layers import gaussian
+from unfold.layers.crossovers import Crossover, SiteGains, Sites
+from unfold.priors import Posterior
+
+BLOCK = 20
+
+
+class Linear(NamedTuple):
+    """The linear stage for the current sites."""
+
+    inverse: Tensor  # C^-1, (batch, M, M)
+    residual: Tensor  # y - A site_mean, (batch, snapshots, M)
+    s: Tensor | None  # a_j^H C^-1 a_j, (batch, 1, N), if the schedule needs the variances
+
+
+class Rule(NamedTuple):
+    """How one coordinate is updated."""
+
+    crossover: Crossover
+    gains: SiteGains
+    log_odds_shift: Tensor  # (batch, 1, N)
+
+
+def factorise(A: Tensor, y: Tensor, noise_var: Tensor, sites: Sites, with_s: bool) -> Linear:
+    """The linear stage from scratch: lines 2 and 3 of Algorithm 1."""
+    A = wide(A)
+    factor = gaussian.covariance_factor(A, wide(sites.var), wide(noise_var))
+    root = gaussian.whiten(factor, torch.eye(A.shape[1], dtype=A.dtype, device=A.device).expand_as(factor))
+    s = abs2(root @ A).sum(1, keepdim=True) if with_s else None
+    return Linear(root.mH @ root, wide(y) - times(A, wide(sites.mean)), s)
+
+
+def sweep(
+    A: Tensor, B: Tensor | None, order: Tensor, rule: Rule, posterior: Posterior, sites: Sites, linear: Linear
+) -> tuple[Posterior, Sites, Linear]:
+    """Lines 7 to 19 of Algorithm 1, for the distinct coordinates in `order` (batch, T). B is (1, N, M) or A^H."""
+    for block in order.split(BLOCK, -1):
+        old = Sites(*(wide(_take(field, block)) for field in sites))
+        columns = wide(_take(A, block))
+        probes = columns if B is None else torch.cat([columns, wide(_take(B.mH, block))], -1)
+        solved = linear.inverse @ probes
+        gram = probes.mH @ solved
+        block_rule = rule._replace(log_odds_shift=_take(rule.log_odds_shift, block))
+        block_posterior, new = _sweep_block(gram, linear.residual @ solved.conj(), old, block_rule)
+
+        # Woodbury's identity applies the block's changes of variance to C^-1 at once.
+        size, change = block.shape[1], (new.var - old.var).mT
+        solved = solved[..., :size]
+        system = torch.eye(size, dtype=gram.dtype, device=gram.device) + change * gram[:, :size, :size]
+        correction = torch.linalg.solve_ex(system, change * solved.mH).result
+        s = linear.s
+        if s is not None:
+            s = s - ((solved.mT @ wide(A).conj()) * (correction @ wide(A))).real.sum(1, keepdim=True)
+        linear = Linear(linear.inverse - solved @ correction, linear.residual - (new.mean - old.mean) @ columns.mT, s)
+        posterior = Posterior(*(_put(field, block, part) for field, part in zip(posterior, block_posterior)))
+        sites = Sites(*(_put(field, block, part) for field, part in zip(sites, new)))
+    return posterior, sites, linear
+
+
+def _sweep_block(gram: Tensor, q: Tensor, old: Sites, rule: Rule) -> tuple[Posterior, Sites]:
+    """The updates within a block, on its Gram matrix under C^-1. Rows of B, if any, follow the columns of A."""
+    size, gains, posteriors, sites = old.var.shape[-1], rule.gains, [], []
+    for j in range(size):
+        a, b = slice(j, j + 1), slice(len(gram[0]) - size + j, len(gram[0]) - size + j + 1)
+        site = Sites(old.mean[..., a], old.var[..., a])
+        response = gram[:, b, a] + 1e-100  # a zero column must not divide by zero
+        r = site.mean + q[..., b] / response  # (10)
+        error_var = (gram[:, b, b].real + 1e-100) / abs2(response)
+        r_var = gains.temperature * gaussian.cavity_var(error_var, site.var)
+        posterior = rule.crossover.prior.denoise(r, r_var, rule.log_odds_shift[..., a])  # (6), (12)
+        new = rule.crossover(posterior, r, r_var, site, gains)  # (13), (14)
+
+        column, change = gram[..., a], new.var - site.var
+        step = 1 / (1 + change * gram[:, a, a].real)
+        q = q - step * (new.mean - site.mean + change * q[..., a]) * column.mT  # (15)
+        gram = gram - (step * change * column) * column.mH  # (16)
+        posteriors.append(posterior)
+        sites.append(new)
+    return Posterior(*(torch.cat(f, -1) for f in zip(*posteriors))), Sites(*(torch.cat(f, -1) for f in zip(*sites)))
+
+
+def _take(field: Tensor, block: Tensor) -> Tensor:
+    """Columns `block` (batch, K) of `field` (1 or batch, rows, N)."""
+    return field.expand(block.shape[0], -1, -1).gather(-1, block.unsqueeze(1).expand(-1, field.shape[1], -1))
+
+
+def _put(field: Tensor, block: Tensor, part: Tensor) -> Tensor:
+    return field.scatter(-1, block.unsqueeze(1).expand_as(part), part.to(field.dtype))

@@ -1,0 +1,108 @@
+"""VAMP with individual variances: expectation propagation and VAMPire (Sippel and Fischer, section II)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unfold.algebra import abs2, times, total
+from unfold.layers import gaussian
+from unfold.layers.base import Layer
+from unfold.layers.crossovers import Crossover, SiteGains, Sites
+from unfold.layers.slots import Gains
+from unfold.measurement import Measurement
+from unfold.priors import Posterior
+
+
+class VampireState(NamedTuple):
+    x: Tensor  # m_s
+    x_var: Tensor
+    active: Tensor
+    sites: Sites
+    r: Tensor | None  # the denoiser's input; None before the first iteration
+    r_var: Tensor | None
+
+
+class SiteLayer(Layer):
+    """What the parallel and the sequential solver share: the slots, the start and the denoiser.
+
+    `count` is the number of non-zeros, if every signal has exactly so many. The i.i.d. prior cannot say that; a
+    learned gain then lowers a coordinate's odds when the others already account for `count`, and raises them otherwise.
+    """
+
+    needs_noise_var = True
+    max_iterations = 50
+    tolerance = 1e-6
+
+    def __init__(
+        self,
+        crossover: Crossover,
+        A: nn.Module | None = None,
+        B: nn.Module | None = None,
+        gains: type[Gains] = Gains,
+        count: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.crossover, self.prior, self.count = crossover, crossover.prior, count
+        self.A, self.B = A or nn.Identity(), B
+        self.gains = gains(SiteGains())
+
+    def first_sites(self, measurement: Measurement) -> Sites:
+        return Sites(measurement.zeros() + self.prior.mean, measurement.full(self.prior.var, measurement.matrix.N))
+
+    def log_odds_shift(self, active: Tensor, gains: SiteGains) -> Tensor | float:
+        if self.count is None:
+            return gains.bias
+        doubt = active * (1 - active)
+        missing = self.count - 0.5 - (total(active) - active)
+        return gains.bias + gains.count * missing / (gains.count_slack + total(doubt) - doubt)
+
+    def variances(self, state: VampireState, measurement: Measurement) -> tuple[Tensor, Tensor | None]:
+        return state.x_var, measurement.noise_var
+
+    def workspace(self, M: int, N: int) -> int:
+        return gaussian.workspace(M, N)
+
+
+class Vampire(SiteLayer):
+    """One parallel iteration: the crossover from the previous one, the linear stage (5), (10), (11), the denoiser.
+
+    In that order, a layer's parameters reach its own output. With columns a_j of A_t and rows b_j^H of B_t,
+
+        r_j     = site_mean_j + b_j^H C^-1 e / b_j^H C^-1 a_j
+        r_var_j = b_j^H C^-1 b_j / |b_j^H C^-1 a_j|^2 - site_var_j
+
+    which is the error of that filter for any B_t, and the paper's (10) for B_t = A_t^H.
+    """
+
+    def init(self, measurement: Measurement) -> VampireState:
+        sites = self.first_sites(measurement)
+        return VampireState(sites.mean, sites.var, torch.full_like(sites.var, self.prior.activity), sites, None, None)
+
+    def forward(self, state: VampireState, measurement: Measurement) -> VampireState:
+        gains, sites = self.gains(), state.sites
+        if state.r is not None:
+            sites = self.crossover(Posterior(state.x, state.x_var, state.active), state.r, state.r_var, sites, gains)
+        r, r_var = self.linear_stage(sites, measurement, gains)
+        posterior = self.prior.denoise(r, r_var, gains.bias)
+        if self.count is not None:
+            posterior = self.prior.denoise(r, r_var, self.log_odds_shift(posterior.active, gains))
+        return VampireState(*posterior, sites, r, r_var)
+
+    def linear_stage(self, sites: Sites, measurement: Measurement, gains: SiteGains) -> tuple[Tensor, Tensor]:
+        A, noise_var = self.A(measurement.A), gains.noise * measurement.known_noise_var()
+        residual = measurement.y - times(A, sites.mean)
+        if self.B is None:
+            q, s = gaussian.project(A, sites.var, noise_var, residual)
+            response = s = s.clamp_min(1e-30)
+            error_var = 1 / s
+        else:
+            factor = gaussian.covariance_factor(A, sites.var, noise_var)
+            filters = gaussian.whiten(factor, self.B(A.mH).mH).conj()
+            q = gaussian.whiten(factor, residual.mT).mT @ filters
+            response = (filters * gaussian.whiten(factor, A)).sum(1, keepdim=True) + 1e-15
+            error_var = abs2(filters).sum(1, keepdim=True).clamp_min(1e-15) / abs2(response)
+        return sites.mean + q / response, gains.temperature * gaussian.cavity_var(error_var, sites.var)
+
+    def multiplications(self, M: int, N: int) -> int:
+        return gaussian.multiplications(M, N) + (0 if self.B is None else M * M * N // 2)

@@ -1,0 +1,125 @@
+"""A matrix with everything that solvers derive from it, each computed once."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, mean, nonzero, rows_of, total, wide
+from unfold.limits import require_memory
+
+Value = TypeVar("Value")
+RANK_CUT = 1e-6  # singular values below this share of the largest count as zero
+
+
+def once(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Remember a method's result. What a compiler or exporter traces is not a real tensor, and is not kept."""
+
+    @wraps(method)
+    def remembered(self: "Matrix", *arguments: Any) -> Value:
+        key = (method.__name__, *arguments)
+        if key in self.derived:
+            return self.derived[key]
+        value = method(self, *arguments)
+        if not torch.compiler.is_compiling():
+            self.derived[key] = value
+        return value
+
+    return remembered
+
+
+class Rotation(NamedTuple):
+    """The SVD A = U Phi, where Phi = diag(s) V^H has orthogonal rows."""
+
+    U_adjoint: Tensor  # (1 or batch, R, M)
+    Phi: "Matrix"  # (1 or batch, R, N), with one more row, of zeros, if A is tall
+
+
+class Matrix:
+    """A of shape (1 or batch, M, N).
+
+    `unit` (1 or batch, 1, 1 or N) is what the user's columns were divided by. `row_weight` (1 or batch, 1, M) is the
+    number of measurements that each row stands for: 1, except after a rotation.
+    """
+
+    def __init__(self, A: Tensor, unit: Tensor | None = None, row_weight: Tensor | None = None) -> None:
+        self.A = A
+        self.M, self.N = A.shape[-2:]
+        self.unit = unit
+        self.row_weight = A.real.new_ones(1, 1, self.M) if row_weight is None else row_weight
+        self.derived: dict[tuple, Any] = {}
+
+    @property
+    def shared(self) -> bool:
+        return len(self.A) == 1
+
+    def rows(self, rows: Tensor | slice) -> "Matrix":
+        """The matrices of some vectors of the batch."""
+        if self.shared:
+            return self
+        return Matrix(rows_of(self.A, rows), rows_of(self.unit, rows), rows_of(self.row_weight, rows))
+
+    @once
+    def to(self, dtype: torch.dtype) -> "Matrix":
+        """The user's matrix in another precision."""
+        return self if dtype == self.A.dtype else Matrix(self.A.to(dtype))
+
+    @once
+    def adjoint(self) -> Tensor:
+        return self.A.mH.resolve_conj()
+
+    @once
+    def column_energy(self) -> Tensor:
+        return abs2(self.A).sum(1, keepdim=True)
+
+    @once
+    def row_energy(self) -> Tensor:
+        """(1 or batch, 1, M). For a rotated matrix these are the squared singular values."""
+        return total(abs2(self.A)).mT
+
+    @once
+    def measurements(self) -> Tensor:
+        return total(self.row_weight)
+
+    @once
+    def rank(self) -> Tensor:
+        """The rank of a rotated matrix."""
+        return total(self.row_energy() > 0).to(self.row_weight.dtype)
+
+    @once
+    def normalised(self, each_column: bool) -> "Matrix":
+        """Scaled to ||A||_F^2 = N: as a whole, or to unit columns."""
+        squares = abs2(wide(self.A)).sum(1, keepdim=True)
+        unit = nonzero((squares if each_column else mean(squares)).sqrt().to(self.row_weight.dtype))
+        return Matrix(self.A / unit, unit)
+
+    @once
+    def rotation(self) -> Rotation:
+        """The SVD, from the eigenvectors of the smaller Gram matrix in double precision: several times faster."""
+        doubles = 3 * self.M * self.N + 4 * min(self.M, self.N) ** 2
+        needed = len(self.A) * doubles * (16 if self.A.is_complex() else 8)
+        require_memory(needed, f"the SVD of a {self.M}x{self.N} matrix", self.A.device)
+        A, tall = wide(self.A), self.M > self.N
+        squares, vectors = torch.linalg.eigh(A.mH @ A if tall else A @ A.mH)
+        kept = (squares > RANK_CUT**2 * squares[:, -1:]).unsqueeze(1)
+        U = (A @ vectors * squares.clamp_min(1e-300).rsqrt().unsqueeze(1) if tall else vectors) * kept
+        Phi, weight = U.mH @ A, kept.to(self.row_weight.dtype)
+        if tall:
+            # What y holds outside the range of A is noise, and one extra row stands for it. If the columns are
+            # dependent, rows may be copies with copied noise, so the extra row then counts for nothing.
+            full_rank = total(weight) == total(self.column_energy() > 0)
+            weight = torch.cat([weight, full_rank * (self.M - total(weight))], -1)
+            Phi = torch.nn.functional.pad(Phi, (0, 0, 0, 1))
+        return Rotation(U.mH.resolve_conj().to(self.A.dtype), Matrix(Phi.to(self.A.dtype), self.unit, weight))
+
+    @once
+    def coherence(self) -> Tensor:
+        """The largest |cosine| between two columns, as (1 or batch,)."""
+        A = self.normalised(True).A
+        largest = self.row_weight.new_zeros(len(A))
+        for first in range(0, self.N, 512):
+            block = A[..., first : first + 512]
+            largest = torch.maximum(largest, abs2(block.mH @ A[..., first:]).triu(1).amax((1, 2)))
+        return largest.sqrt()

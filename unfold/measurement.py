@@ -1,0 +1,89 @@
+"""What a solver is given: y, A and perhaps the noise variance. Never the true x."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, nonzero, norm2, rows_of, times, total, wide
+from unfold.dictionary import Dictionary
+from unfold.matrix import Matrix
+
+
+class Measurement(NamedTuple):
+    """y = A x + w, in the user's units or, after `normalised`, in units that suit a layer."""
+
+    y: Tensor  # (batch, snapshots, M)
+    matrix: Matrix  # sensing matrix times dictionary
+    noise_var: Tensor | None = None  # (1 or batch, 1, 1)
+    dictionary: Dictionary | None = None
+    unit: Tensor | None = None  # (batch, 1, 1): what the user's y was divided by
+
+    @property
+    def A(self) -> Tensor:
+        return self.matrix.A
+
+    def known_noise_var(self) -> Tensor:
+        if self.noise_var is None:
+            raise ValueError("this layer must be told the noise variance: set its needs_noise_var to True")
+        return self.noise_var.to(self.y.real.dtype)
+
+    def zeros(self) -> Tensor:
+        """x = 0."""
+        return self.y.new_zeros(*self.y.shape[:2], self.matrix.N)
+
+    def full(self, value: float, length: int = 1) -> Tensor:
+        """A real constant of shape (batch, 1, length)."""
+        return self.y.real.new_full((self.y.shape[0], 1, length), value)
+
+    def residual(self, x: Tensor) -> Tensor:
+        return self.y - times(self.A, x)
+
+    def rows(self, rows: Tensor | slice) -> "Measurement":
+        """Some vectors of the batch."""
+        y, noise_var, unit = (rows_of(field, rows) for field in (self.y, self.noise_var, self.unit))
+        return Measurement(y, self.matrix.rows(rows), noise_var, self.dictionary, unit)  # type: ignore[arg-type]
+
+    def divided(self, unit: Tensor) -> "Measurement":
+        """y in multiples of `unit`. A unit of 0 marks y = 0, and makes the answer 0."""
+        divisor = nonzero(unit)
+        noise_var = None if self.noise_var is None else self.noise_var / wide(divisor) ** 2
+        unit = unit if self.unit is None else unit * self.unit
+        return self._replace(y=self.y / divisor, noise_var=noise_var, unit=unit)
+
+    def normalised(self, power: float = 1.0, each_column: bool = False) -> "Measurement":
+        """Scaled so that ||A||_F^2 = N, and so that y suggests a mean |x_n|^2 of `power`."""
+        largest = nonzero(self.y.abs().amax((1, 2), keepdim=True))  # first, or squares may overflow
+        unit = largest * (norm2(self.y / largest) / (power * self.matrix.N)).sqrt()
+        return self._replace(matrix=self.matrix.normalised(each_column)).divided(unit)
+
+    def rotated(self) -> "Measurement":
+        """U^H y = Phi x + U^H w: the same problem with orthogonal rows."""
+        U_adjoint, Phi = self.matrix.rotation()
+        y = times(U_adjoint, self.y)
+        if y.shape[-1] < Phi.M:
+            outside = total(abs2(self.y - times(U_adjoint.mH, y))) / Phi.row_weight[..., -1:].clamp_min(1)
+            y = torch.cat([y, outside.clamp_min(1e-30).sqrt().to(y.dtype)], -1)
+        return self._replace(y=y, matrix=Phi)
+
+    def whitened(self) -> "Measurement":
+        """Unit columns, rotated, and scaled to a mean |x_n|^2 near 1 with every direction counting alike.
+
+        The plain norm of y would follow the few strong directions of a matrix with a mean or a steep spectrum.
+        """
+        measurement = self._replace(matrix=self.matrix.normalised(True))
+        measurement = measurement.divided(self.y.abs().amax((1, 2), keepdim=True)).rotated()
+        squares = measurement.matrix.row_energy()
+        weight = (squares > 0) / (squares + 0.01 * self.matrix.N / measurement.matrix.rank().clamp_min(1))
+        weight = weight / nonzero(total(weight * squares))
+        return measurement.divided(times(weight, abs2(measurement.y)).mean(1, keepdim=True).sqrt())
+
+    def coefficients(self, x: Tensor) -> Tensor:
+        """A layer's x in the user's units."""
+        x = x if self.unit is None else x * self.unit
+        return x if self.matrix.unit is None else x / self.matrix.unit
+
+    def signal(self, x: Tensor) -> Tensor:
+        """The user's signal from a layer's x."""
+        x = self.coefficients(x)
+        return x if self.dictionary is None else self.dictionary.synthesise(x)

@@ -1,0 +1,345 @@
+import os
+import struct
+import zipfile
+from pathlib import Path
+
+import h5py
+import hdf5storage
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+
+from unfold import files
+from unfold.errors import InputError
+from unfold.files import check_output, read_array, split_spec, write_arrays
+
+REAL, IMAG = np.random.default_rng(0).standard_normal((2, 4, 3))
+COMPLEX = REAL + 1j * IMAG
+TABLE = np.array([[1.5, -2, 3e-4], [4, 0, 6]])
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_v73(path, **arrays):
+    hdf5storage.savemat(path, arrays, store_python_metadata=False)
+
+
+SAVERS = {
+    "npy": ("a.npy", lambda a: np.save("a.npy", a)),
+    "npz": ("a.npz", lambda a: np.savez_compressed("a.npz", A=a, note="text")),
+    "v5": ("a.mat", lambda a: scipy.io.savemat("a.mat", {"A": a, "note": "text"}, do_compression=True)),
+    "v7.3": ("a.mat", lambda a: save_v73("a.mat", A=a, note="text")),
+}
+
+
+def save(form, array):
+    path, saver = SAVERS[form]
+    saver(array)
+    return path
+
+
+def save_text(text, name="a.csv"):
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def save_sparse(form, matrix):
+    if form == "npz":
+        scipy.sparse.save_npz("a.npz", matrix)
+        return "a.npz"
+    if form == "v5":
+        return save(form, matrix)
+    save_v73("a.mat", note="text")
+    with h5py.File("a.mat", "a") as file:
+        group = file.create_group("A")
+        group.attrs.update(MATLAB_class=np.bytes_("double"), MATLAB_sparse=np.uint64(matrix.shape[0]))
+        group["jc"] = matrix.indptr.astype("u8")
+        if matrix.nnz:
+            group["ir"] = matrix.indices.astype("u8")
+            group["data"] = matrix.data.view([("real", "f8"), ("imag", "f8")] if matrix.dtype == complex else "f8")
+    return "a.mat"
+
+
+def assert_reads(spec, expected):
+    array = read_array(spec)
+    np.testing.assert_array_equal(array, expected, strict=True)
+    assert type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable
+
+
+def assert_refused(spec, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        read_array(spec)
+    assert "\n" not in str(error.value) and split_spec(spec)[0].name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("spec", "path", "name"),
+    [
+        ("data.npz:y", "data.npz", "y"),
+        ("data.MAT:", "data.MAT", None),
+        ("data.npz:layer/w:0", "data.npz", "layer/w:0"),
+        ("mes données/a=1,b 12:30.npy", "mes données/a=1,b 12:30.npy", None),
+        ("v1.2:final.csv", "v1.2:final.csv", None),
+        (r"C:\runs\A.mat", r"C:\runs\A.mat", None),
+        (r"C:\runs\A.mat:A", r"C:\runs\A.mat", "A"),
+        ("~/A.mat:A", Path.home() / "A.mat", "A"),
+        ("~draft.csv", "~draft.csv", None),
+    ],
+)
+def test_split_spec(spec, path, name):
+    assert split_spec(spec) == (Path(path), name)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no colons in file names")
+def test_an_existing_file_wins_over_a_variable_name():
+    assert_reads(save_text("7", "a.mat:é copy.CSV"), np.array([[7.0]]))
+
+
+@pytest.mark.parametrize("form", SAVERS)
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        (REAL, "f8"),
+        (np.asfortranarray(REAL), "f8"),
+        (REAL.astype(">f8"), "f8"),
+        (REAL.astype("f4"), "f4"),
+        (COMPLEX, "c16"),
+        (COMPLEX.astype("c8"), "c8"),
+        ((10 * REAL).astype("i2"), "f8"),
+        (REAL > 0, "f8"),
+        (REAL[:, :1], "f8"),
+        (REAL[:1], "f8"),
+        (REAL[:1, :1], "f8"),
+        (COMPLEX.reshape(2, 1, 6), "c16"),
+    ],
+)
+def test_binary_formats_keep_values_shape_and_precision(form, stored, dtype):
+    assert_reads(save(form, stored), stored.astype(dtype))
+
+
+@pytest.mark.parametrize("stored", [REAL[0].astype("f2"), np.array(2, "f2")])
+def test_half_precision_vectors_and_scalars(stored):
+    assert_reads(save("npy", stored), stored.astype("f4"))
+
+
+@pytest.mark.parametrize("part", ["i8", "i4", ">f8"])
+def test_integer_and_big_endian_complex_in_v73(part):
+    with h5py.File(save("v7.3", np.zeros((1, 2))), "a") as file:
+        file["z"] = np.array([[(1, 2)], [(3, -4)]], [("real", part), ("imag", part)])
+        file["z"].attrs["MATLAB_class"] = np.bytes_(np.dtype(part).name.replace("float64", "double"))
+    assert_reads("a.mat:z", np.array([[1 + 2j, 3 - 4j]]))
+
+
+def test_a_matlab_string_does_not_hide_the_arrays():
+    def element(kind, payload):
+        return struct.pack("II", kind, len(payload)) + payload + bytes(-len(payload) % 8)
+
+    opaque = element(6, struct.pack("II", 17, 0)) + b"".join(element(1, word) for word in (b"s", b"MCOS", b"string"))
+    path = Path(save("v5", REAL))
+    path.write_bytes(path.read_bytes() + element(14, opaque))
+    assert_reads(path, REAL)
+
+
+@pytest.mark.parametrize("form", ["npz", "v5", "v7.3"])
+@pytest.mark.parametrize("dense", [np.triu(REAL), np.triu(COMPLEX), np.zeros((4, 3))])
+def test_sparse_becomes_dense(form, dense):
+    assert_reads(save_sparse(form, scipy.sparse.csc_array(dense)), dense)
+
+
+@pytest.mark.parametrize("form", ["npz", "v5", "v7.3"])
+def test_huge_sparse_is_refused(form):
+    assert_refused(save_sparse(form, scipy.sparse.csc_array((2 * 10**9, 10**4))), "needs .* GB")
+
+
+def test_sparse_with_indices_out_of_range_is_refused():
+    np.savez("a.npz", format="csr", shape=[1, 2], data=[1.0], indices=[10**6], indptr=[0, 1])
+    assert_refused("a.npz", "damaged")
+
+
+def test_huge_compressed_arrays_are_refused_from_their_headers():
+    shape = (10**7, 10**7)
+    with zipfile.ZipFile("a.npz", "w") as archive, archive.open("A.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": shape})
+    assert_refused("a.npz", "needs .* GB")
+    with h5py.File(save("v7.3", REAL), "a") as file:
+        file.create_dataset("B", shape, "f8", compression="gzip").attrs["MATLAB_class"] = np.bytes_("double")
+    assert_refused("a.mat:B", "needs .* GB")
+
+
+@pytest.mark.parametrize(
+    ("path", "saver"),
+    [("a.npz", np.savez), ("a.mat", save_v73), ("a.mat", lambda path, **arrays: scipy.io.savemat(path, arrays))],
+)
+def test_choosing_a_variable(path, saver):
+    saver(path, A=REAL, settings={"m": 4.0}, y=IMAG)
+    assert_reads(f"{path}:y", IMAG)
+    assert_refused(path, rf"holds A, settings \(.+\), y: pick one, as in {path}:A")
+    assert_refused(f"{path}:x", "no numeric array named 'x': it holds A, ")
+    assert_refused(f"{path}:settings", r"settings \((struct|pickled objects)\)")
+
+
+@pytest.mark.parametrize("form", SAVERS)
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (np.array([[1, np.nan]]), r"NaN or Inf, first at index \[0, 1\]"),
+        (np.array([[complex(0, np.inf)]]), "NaN or Inf"),
+        (np.zeros((0, 3)), "is empty"),
+        (np.array([1.0, "a"], object), "pickled objects|cell"),
+        ("words", "not numbers|no numeric array"),
+    ],
+)
+def test_unusable_values_are_refused(form, stored, cause):
+    assert_refused(save(form, stored), cause)
+
+
+@pytest.mark.parametrize("form", SAVERS)
+@pytest.mark.parametrize("kept", [0.05, 0.5])
+def test_cut_off_files_are_refused(form, kept):
+    path = Path(save(form, COMPLEX))
+    os.truncate(path, int(kept * path.stat().st_size))
+    assert_refused(path, "cut off")
+
+
+@pytest.mark.parametrize(
+    ("form", "suffix"), [("npy", ".npz"), ("npy", ".mat"), ("npz", ".npy"), ("v5", ".npy"), ("npy", ".csv")]
+)
+def test_mislabelled_files_are_refused(form, suffix):
+    assert_refused(Path(save(form, REAL)).rename("b" + suffix), f"not a {suffix} file|not UTF-8 text")
+
+
+def test_bad_paths_are_refused():
+    Path("folder.npy").mkdir()
+    assert_refused("missing.mat:A", "does not exist")
+    assert_refused("folder.npy", "is a folder")
+    assert_refused(save_text("1", "a.xlsx"), "unsupported suffix")
+    assert_refused(save_text("", "a.mat"), "is empty")
+    assert_refused(save("npy", REAL) + ":A", "leave out ':A'")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2,3e-4\n4,0,6",
+        "\ufeff1.5,-2,3E-04\r\n4,0,6\r\n",
+        "1.5, -2, .0003\r+4, 0, 6\r",
+        "1.5\t-2\t3e-4\t\n4\t0\t6\t\n",
+        "1.5,\t-2,\t3e-4\n4,\t0,\t6\n",
+        "   1.5  -2   3e-4\n   4     0   6  \n",
+        "1.5;-2;3e-4;\n4;0;6;\n",
+        "1.5, -2, 3e-4;\n4, 0, 6;\n",
+        "\n1.5,-2,3e-4,,\n  \n4,0,6,,\n,,,,\n\n",
+        '"1.5","-2","3e-4"\n"4","0","6"\n',
+        "# first; in volts\n% second\n1.5,-2,3e-4\n4,0,6\n",
+    ],
+)
+def test_real_text(text):
+    assert_reads(save_text(text), TABLE)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1+2i,-3i\n4,0.5-1e-3i",
+        "1 + 2i, -3i\n4, 0.5 - 1e-3i",
+        "1 +2J;-3I\n4;0.5 -1e-3i",
+        " (1+2j)  (-0-3j)\n (4+0j)  (5e-1-1e-3j)",
+        "1 + 2i   -3i\n4   0.5 - 1e-3i",
+        "1+2i\t0+-3i\n4\t0.5-1e-3i",
+    ],
+)
+def test_complex_text(text):
+    assert_reads(save_text(text), np.array([[1 + 2j, -3j], [4, 0.5 - 1e-3j]]))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1\n2\n", [[1.0], [2]]),
+        ("1,2\n", [[1.0, 2]]),
+        ("1 - 2i\n3 + 4i\n", [[1 - 2j], [3 + 4j]]),
+        ("0,1,2\n3,4,5\n", [[0.0, 1, 2], [3, 4, 5]]),
+    ],
+)
+def test_text_keeps_its_shape(text, expected):
+    assert_reads(save_text(text), np.array(expected))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("time,volts\n1,2\n", "line 1, column 1: 'time' is not a number .*header"),
+        (",0,1\n0,0.5,1.5\n", "line 1, column 1: .*header"),
+        ("0,1,2\n0.5,1.5,2.5\n", "line 1: .*header of column numbers"),
+        ("1;2\n3;4,5\n", "line 2, column 2: '4,5' .*decimal commas"),
+        ("1,5\t2,5\n", "decimal commas"),
+        ("1,5 2,5\n", "decimal commas"),
+        ('"1,5","2,5"\n', "decimal commas"),
+        ("1,5\n-0,25\n", "line 2: '-0,25' may hold a decimal comma"),
+        ("0\n1,375\n", "line 2: .*decimal comma"),
+        ("1,2,3\n\n4,5\n", "line 3: the row has length 2, but the one on line 1 has length 3"),
+        ("1,2,3\n4,5,\n", "line 2: the row has length 2"),
+        ("1,2,3\n4,,6\n", "line 2, column 2: the cell is empty"),
+        ("1\t2\t3\n\t5\t6\n", "line 2, column 1: the cell is empty"),
+        ("1,2\n,\n3,4\n", "line 2, column 1: the cell is empty"),
+        ("1,2\n#N/A,4\n", "line 2, column 1: '#N/A'"),
+        ("1,2\n3,4e", "line 2, column 2: '4e' is not a number"),
+        ("1,2\n3,NaN\n", r"NaN or Inf, first at index \[1, 1\]"),
+        ("1,-Inf\n", "NaN or Inf"),
+        ("1 -2i\n3 +4i\n", "line 1: .* one number or two"),
+        ("# nothing\n\n", "is empty"),
+    ],
+)
+def test_doubtful_text_is_refused(text, cause):
+    assert_refused(save_text(text), cause)
+
+
+@pytest.mark.parametrize("suffix", files.SUFFIXES)
+@pytest.mark.parametrize(
+    "array", [REAL, COMPLEX, COMPLEX.T, COMPLEX[:1], np.array([[1.0, 500]]), np.eye(3) + [-1, 1, 2]]
+)
+def test_round_trip_is_exact(suffix, array):
+    write_arrays(Path("x" + suffix), {"x": array})
+    assert_reads("x" + suffix, array)
+
+
+def test_written_files_open_elsewhere():
+    x = COMPLEX[:, 0].astype("c8")
+    for name in ("x.NPY", "x.npz", "x.mat", "x.csv", "x.tsv"):
+        write_arrays(Path(name), {"x": x, "x_var": REAL, "ok": np.array(True)})
+    np.testing.assert_array_equal(np.load("x.NPY"), x, strict=True)
+    np.testing.assert_array_equal(np.loadtxt("x.csv", complex, ndmin=2), x[:, None])
+    np.testing.assert_array_equal(scipy.io.loadmat("x.mat")["x"], x[:, None], strict=True)
+    assert scipy.io.whosmat("x.mat")[1:] == [("x_var", (4, 3), "double"), ("ok", (1, 1), "logical")]
+    assert_reads("x.npz:x_var", REAL)
+
+
+def test_a_refused_write_keeps_the_old_file(monkeypatch):
+    monkeypatch.setattr(files, "_MAT_V5_BYTES", REAL.nbytes)
+    for name, cause in [("x.csv", r"\(2, 2, 3\) is not a table"), ("x.mat", "2 GiB")]:
+        with pytest.raises(InputError, match=cause):
+            write_arrays(Path(save_text("old", name)), {"x": REAL.reshape(2, 2, 3)})
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"x.csv": "old", "x.mat": "old"}
+    with pytest.raises(InputError, match="cannot write"):
+        write_arrays(Path("missing/x.npy"), {"x": REAL})
+
+
+@pytest.mark.parametrize(
+    ("name", "overwrite", "cause"),
+    [
+        ("x.xlsx", True, "unsupported suffix"),
+        ("missing/x.npy", True, "folder missing does not exist"),
+        ("folder.npy", True, "is a folder"),
+        ("old.csv", False, "--overwrite"),
+    ],
+)
+def test_check_output(name, overwrite, cause):
+    Path("folder.npy").mkdir()
+    check_output(Path(save_text("1", "old.csv")), overwrite=True)
+    check_output(Path("new.mat"), overwrite=False)
+    with pytest.raises(InputError, match=cause):
+        check_output(Path(name), overwrite)

@@ -20,6 +20,9 @@ class Dictionary(NamedTuple):
     def grid(self) -> tuple[int, ...]:
         return tuple(factor.shape[1] for factor in self.factors)
 
+    def to(self, device: torch.device) -> "Dictionary":
+        return Dictionary(tuple(factor.to(device) for factor in self.factors))
+
     def synthesise(self, x: Tensor) -> Tensor:
         """D x along the last axis."""
         lead = x.dim() - 1

@@ -89,6 +89,12 @@ class Matrix:
         return total(self.row_energy() > 0).to(self.row_weight.dtype)
 
     @once
+    def row_sums(self) -> Tensor:
+        """Weights (1 or batch, 3, M) that sum over a rotated matrix's measurements, its energy and its rank."""
+        squares = self.row_energy()
+        return torch.cat([self.row_weight.expand_as(squares), squares, (squares > 0).to(squares.dtype)], 1)
+
+    @once
     def normalised(self, each_column: bool) -> "Matrix":
         """Scaled to ||A||_F^2 = N: as a whole, or to unit columns."""
         squares = abs2(wide(self.A)).sum(1, keepdim=True)

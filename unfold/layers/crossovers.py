@@ -84,7 +84,8 @@ class VampireCrossover(Crossover):
 
     def __init__(self, prior: Prior, complex_data: bool) -> None:
         super().__init__(prior, complex_data)
-        self.register_buffer("table", log_factor_table(prior, complex_data), persistent=False)
+        with torch.device("cpu"):
+            self.register_buffer("table", log_factor_table(prior, complex_data), persistent=False)
 
     def rule(self, x: Tensor, x_var: Tensor, r: Tensor, r_var: Tensor, old: Sites, gains: SiteGains) -> Sites:
         low, high = TABLE_RANGE

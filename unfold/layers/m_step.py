@@ -23,14 +23,18 @@ class Start:
     """The units in which an SBL solver starts from alpha = gamma = 1.
 
     "paper" takes the user's units, as printed. "data" first brings A and y to the scale of the paper's problem, so
-    that scaling either only scales the answer. "columns" also gives the columns of A unit norm.
+    that scaling either only scales the answer. "columns" also gives the columns of A unit norm. "whitened"
+    also rotates the problem, and starts from a noise variance 20 dB below the signal.
     """
 
     def __init__(self, name: str) -> None:
-        require_choice("start", name, ("data", "columns", "paper"))
+        require_choice("start", name, ("data", "columns", "whitened", "paper"))
         self.name = name
+        self.noise_var = 0.01 if name == "whitened" else 1.0
 
     def __call__(self, measurement: Measurement) -> Measurement:
+        if self.name == "whitened":
+            return measurement.whitened()
         return measurement if self.name == "paper" else measurement.normalised(PAPER_POWER, self.name == "columns")
 
 
@@ -110,11 +114,14 @@ class Profile(nn.Module):
 
     profile: Tensor
 
-    def __init__(self, profile: Tensor) -> None:
+    def __init__(self, N: int) -> None:
         super().__init__()
-        self.register_buffer("profile", (profile / profile.mean()).clamp_min(1e-12).float())
+        self.register_buffer("profile", torch.ones(N))
         self.log_weight = nn.Parameter(torch.tensor(1.0))
         self.log_power = nn.Parameter(torch.tensor(0.0))
+
+    def fit(self, mean_energy: Tensor) -> None:
+        self.profile.copy_((mean_energy / mean_energy.mean()).clamp_min(1e-12))
 
     def forward(self, r_energy: Tensor) -> Tensor:
         return self.log_weight.exp() * self.profile ** self.log_power.exp()

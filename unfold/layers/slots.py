@@ -36,9 +36,17 @@ class LearnedGains(Gains[Values]):
 
     def forward(self, offset: Tensor | None = None) -> Values:
         """`offset` (batch, 1, gains), from a `Controller`, gives each vector its own values."""
-        theta = self.theta if offset is None else self.theta + offset
+        theta = self.theta if offset is None else (self.theta + offset).clamp(-12, 12)
+        if offset is not None and theta.requires_grad:
+            theta.register_hook(_clip_each_vector)
         values = torch.where(self.values == 0, theta, self.values * theta.exp())
         return type(self.start)(*(values.unbind() if offset is None else values.split(1, -1)))
+
+
+def _clip_each_vector(gradient: Tensor) -> Tensor:
+    """One vector on a chaotic path must not drown the gradients of its batch."""
+    gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+    return gradient * (10 / len(gradient) / gradient.norm(dim=-1, keepdim=True).clamp_min(10 / len(gradient)))
 
 
 class Controller(nn.Module):
@@ -54,8 +62,7 @@ class Controller(nn.Module):
     def forward(self, features: list[Tensor]) -> Tensor:
         inputs = torch.cat(torch.broadcast_tensors(*features), -1)
         inner, bias, outer = (p.to(inputs.dtype) for p in (self.inner_weight, self.inner_bias, self.outer_weight))
-        offset = nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer)
-        return offset * (4 / math.sqrt(len(bias))) / math.sqrt(len(bias))
+        return nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer * (8 / len(bias)))
 
 
 class Delta(nn.Module):

@@ -1,0 +1,20 @@
+# @package _global_
+# python train.py experiment=pretrained_exact_sbl: the exact layers of unfold.recover.
+defaults:
+  - override /problem: mixture
+  - override /model: exact_sbl
+problem:
+  matrix: coherent
+  m: 64
+  "n": 160
+model:
+  hidden: 32
+layers: 24
+training:
+  batch_size: 24
+  joint_steps: 3000
+  patience: 3000
+  lr: 0.01
+  earlier_weight: 0.04
+  validate_every: 300
+  validation_size: 6400

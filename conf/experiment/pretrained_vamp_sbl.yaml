@@ -1,0 +1,18 @@
+# @package _global_
+# python train.py experiment=pretrained_vamp_sbl: the fast layers of unfold.recover.
+defaults:
+  - override /problem: mixture
+  - override /model: vamp_sbl
+model:
+  tied: true
+  hidden: 48
+layers: 16
+training:
+  batch_size: 64
+  steps: 0
+  joint_steps: 6000
+  patience: 6000
+  lr: 0.01
+  earlier_weight: 0.15
+  validate_every: 500
+  validation_size: 9600

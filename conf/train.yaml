@@ -1,0 +1,15 @@
+# Every setting and its default is in unfold/config.py; `python train.py --help` prints them.
+defaults:
+  - train_schema
+  - common
+  - _self_
+  - problem: bernoulli_gaussian
+  - model: lamp_sbl
+  - experiment: null
+  - override hydra/job_logging: none
+
+hydra:
+  job:
+    name: train
+  sweep:
+    dir: checkpoints/${now:%Y%m%d-%H%M%S-%f}-sweep

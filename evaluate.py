@@ -1,0 +1,4 @@
+from unfold.cli.evaluate import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""The stored format: tensors and plain containers only, so that loading never runs code."""
+
+import io
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unfold.dictionary import Dictionary
+from unfold.errors import InputError, require
+from unfold.layers.base import Layer
+from unfold.models import CUSTOM, Setting, build_layers
+from unfold.network import Network
+from unfold.priors import Prior
+from unfold.storage import atomic_write
+
+FORMAT, VERSION = "unfold", 1
+MODEL_FILE, STATE_FILE, CONFIG_FILE = "model.ckpt", "state.ckpt", "config.yaml"
+
+
+def save(network: Network, path: Path, **extra: Any) -> None:
+    setting = network.setting
+    stored = {
+        "format": FORMAT,
+        "version": VERSION,
+        "config": network.config,
+        "setting": setting._asdict() | {"prior": asdict(setting.prior)},
+        "matrix": network.A,
+        "true_matrix": network.true_A,
+        "dictionary": network.dictionary and list(network.dictionary.factors),
+        "weights": network.state_dict(),
+        **extra,
+    }
+    buffer = io.BytesIO()  # torch's own writer would hide a full disk behind an error about stream positions
+    torch.save(stored, buffer)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """The contents of a checkpoint file, or of a run's folder, on the CPU."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        folder, path = path, path / MODEL_FILE
+        unfinished = (folder / CONFIG_FILE).exists() and not path.exists()
+        require(not unfinished, f"the run in {folder} has not finished: continue it with resume={folder}")
+    require(path.is_file(), f"no checkpoint at {path}")
+    with path.open("rb") as file:
+        try:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # damaged or foreign bytes fail in many ways, none of them worth a user's reading
+            raise InputError(f"{path} is cut off, damaged or not an unfold checkpoint") from None
+    require(isinstance(stored, dict) and stored.get("format") == FORMAT, f"{path} is not an unfold checkpoint")
+    version = stored.get("version")
+    require(version == VERSION, f"{path} has format version {version}, but this unfold reads {VERSION}: upgrade it")
+    return stored
+
+
+def load(path: str | Path, layer: Callable[[], Layer] | None = None) -> Network:
+    """A trained network from a run's folder or a .ckpt file, on the CPU and with its weights frozen.
+
+    A network of your own layers needs the `layer` that was given to `unfold.train` as its model.
+    """
+    stored = read(path)
+    try:
+        config, factors = stored["config"], stored["dictionary"]
+        custom = config["model"]["name"] == CUSTOM
+        require(layer or not custom, f"{path} holds your own layer {config['model'].get('layer')}: pass it as layer=")
+        setting = Setting(**stored["setting"] | {"prior": Prior(**stored["setting"]["prior"])})
+        layers = build_layers(config["model"], config["layers"], setting, layer if custom else None)
+        dictionary = factors and Dictionary(tuple(factors))
+        network = Network(layers, setting, config, stored["matrix"], stored["true_matrix"], dictionary)
+        network.load_state_dict(stored["weights"])
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path} does not fit its own model: {' '.join(str(error).split())[:200]}") from None
+    return network.eval().requires_grad_(False)
+
+
+def newest_run(parent: str = "checkpoints") -> Path:
+    runs = [*Path(parent).glob(f"*/{MODEL_FILE}"), *Path(parent).glob(f"*/*/{MODEL_FILE}")]
+    require(runs, f"no finished run under {parent}/: train one, or name checkpoint= or methods=")
+    return max(runs, key=lambda path: path.stat().st_mtime).parent

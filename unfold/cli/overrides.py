@@ -1,0 +1,90 @@
+"""Running a command under Hydra, and finding out what its user typed."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from unfold.cli.failures import one_line_errors
+from unfold.config import FILE_KEYS
+from unfold.errors import InputError
+from unfold.paths import CONF
+
+PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_KEYS))
+
+
+def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
+    """Compose conf/<name>.yaml with the command line and run `task`, once or for each job of a multirun."""
+    ConfigStore.instance().store(f"{name}_schema", schema)
+    sweeping = bool({"-m", "--multirun"} & set(sys.argv))
+    flags = [argument for argument in sys.argv[1:] if argument in ("-m", "--multirun")]  # Hydra wants them first
+    sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in sys.argv[1:] if argument not in flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
+    with one_line_errors():
+        try:
+            hydra.main(str(CONF), name, version_base="1.3")(task)()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise InputError(_shortened(error)) from None
+
+
+def _quoted(argument: str, sweeping: bool) -> str:
+    """Quote a path, which Hydra's grammar would reject, split at commas or read as a number.
+
+    In a multirun, commas separate the jobs' paths unless the whole text names a file.
+    """
+    key, equals, value = argument.partition("=")
+    already = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if not equals or key.lstrip("+") not in PATH_KEYS or already or value == "null":
+        return argument
+    listed = (
+        sweeping and key != "out" and not any(Path(path).exists() for path in (value, value.rpartition(":")[0]) if path)
+    )
+    return f"{key}=" + ",".join(_literal(path) for path in (value.split(",") if listed else [value]))
+
+
+def _literal(text: str) -> str:
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # no interpolation
+    return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+
+
+def _shortened(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if match := re.match(r"Could not override '(.*?)'\.$", lines[0]):
+        return f"there is no setting {match[1]!r}: --help lists them"
+    if match := re.search(r"Could not find '(.*)/(.*)'", lines[0]):
+        choices = ", ".join(sorted(path.stem for path in (CONF / match[1]).glob("*.yaml")))
+        return f"unknown {match[1]} {match[2]!r}: choose from {choices}"
+    cause = str(error.__cause__ or "").splitlines()[:1] if "Error merging" in lines[0] else []
+    return ": ".join([lines[0], *cause])
+
+
+def typed_keys() -> list[str]:
+    """The keys that this job's command line overrides."""
+    return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
+
+
+def resolved(composed: DictConfig) -> Any:
+    """The settings as their dataclass. In a multirun, each job gets a folder of its own."""
+    config: Any = OmegaConf.to_object(composed)
+    config.problem = config.problem.changed(**problem_changes(config))
+    job = HydraConfig.get()
+    if job.mode == RunMode.MULTIRUN and "out" in typed_keys():
+        config.out = str(Path(config.out, str(job.job.num)))
+    elif job.mode == RunMode.MULTIRUN and "resume" not in typed_keys():
+        config.out = job.runtime.output_dir
+    return config
+
+
+def problem_changes(config: Any) -> dict[str, Any]:
+    keys = [key.removeprefix("problem.") for key in typed_keys() if key.startswith("problem.")]
+    return {key: getattr(config.problem, key) for key in keys}

@@ -1,0 +1,107 @@
+"""`unfold-recover`: estimates from files."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unfold import priors
+from unfold.checkpoint import load
+from unfold.cli.failures import one_line_errors
+from unfold.errors import InputError, require
+from unfold.files import check_output, read_array, write_arrays
+from unfold.inputs import pick_device
+from unfold.methods import METHODS
+from unfold.recovery import recover
+
+PRIORS = {"ternary": priors.ternary, "bernoulli_gaussian": priors.bernoulli_gaussian}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise InputError(message)
+
+
+def parser() -> Parser:
+    parser = Parser(
+        prog="unfold-recover", description="Estimate sparse x from y = A x + w. FILE:NAME picks a variable."
+    )
+    parser.add_argument("y", metavar="FILE[:NAME]", help="the measurements, as rows or as columns")
+    parser.add_argument(
+        "-o", "--output", required=True, type=Path, help="x; a .npz or .mat also gets its variances and ok"
+    )
+    parser.add_argument("--matrix", metavar="FILE[:NAME]", help="A, (M, N)")
+    parser.add_argument("--checkpoint", help="a run's folder or a .ckpt file")
+    parser.add_argument(
+        "--method", choices=METHODS, metavar="NAME", help=f"instead of the pretrained networks: {', '.join(METHODS)}"
+    )
+    parser.add_argument("--iterations", "--layers", type=int, help="run exactly so many")
+    parser.add_argument("--noise-var", type=float, help="the noise variance, if known")
+    parser.add_argument("--prior", choices=PRIORS, help="for methods that take one; needs --activity")
+    parser.add_argument("--activity", type=float, help="the prior's share of non-zeros")
+    parser.add_argument("--joint", action="store_true", help="the vectors are snapshots that share one support")
+    parser.add_argument("--vectors", choices=("rows", "columns"), help="needed only where both fit")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or auto")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
+    return parser
+
+
+def main() -> None:
+    with one_line_errors():
+        run(parser().parse_args())
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output, device = arguments.output.expanduser(), pick_device(arguments.device)
+    check_output(output, arguments.overwrite)
+    require(arguments.matrix or arguments.checkpoint, "give --matrix or --checkpoint")
+    require(not (arguments.method and arguments.checkpoint), "give --method or --checkpoint, not both")
+    require((arguments.prior is None) == (arguments.activity is None), "--prior and --activity go together")
+    network = load(arguments.checkpoint).to(device) if arguments.checkpoint else None
+    stored = read_array(arguments.y)
+
+    if network is not None and arguments.matrix is None:
+        require(
+            arguments.noise_var is None and arguments.prior is None, "a checkpoint has its own prior and noise level"
+        )
+        joint = network.setting.snapshots > 1
+        require(joint or not arguments.joint, "--joint needs a network that was trained on snapshots")
+        y, columns = _as_rows(stored, network.setting.M, arguments.vectors)
+        x = network(torch.from_numpy(y), arguments.iterations).numpy()
+        arrays = {"x": x if output.suffix.lower() in (".npy", ".npz", ".mat") else x.reshape(*y.shape[:-1], -1)}
+        doubtful = ~np.isfinite(x).reshape(*y.shape[: -1 - joint], -1).all(-1)
+    else:
+        A = read_array(arguments.matrix)
+        require(A.ndim == 2, f"the matrix must have two axes, but it is {A.shape}")
+        y, columns = _as_rows(stored, len(A), arguments.vectors)
+        options: dict[str, Any] = {"prior": PRIORS[arguments.prior](arguments.activity)} if arguments.prior else {}
+        options |= {key: getattr(arguments, key) for key in ("iterations", "noise_var", "joint", "device")}
+        result = recover(A, y, network or arguments.method, **options)
+        arrays, doubtful = {name: part for name, part in result._asdict().items() if part is not None}, ~result.ok
+
+    for name, array in arrays.items():
+        if columns:  # the axes of a vector go first again, and the others back into their order
+            lead = y.ndim - 1 if name in ("x", "x_var") else array.ndim
+            arrays[name] = array.transpose(*range(lead, array.ndim), *reversed(range(lead)))
+    write_arrays(output, arrays)
+    print(f"Wrote x {arrays['x'].shape} to {output}")
+    if doubtful.any():
+        print(
+            f"Warning: {doubtful.sum()} of {doubtful.size} vectors should not be trusted (ok is false).",
+            file=sys.stderr,
+        )
+
+
+def _as_rows(y: np.ndarray, M: int, vectors: str | None) -> tuple[np.ndarray, bool]:
+    """y with M last, and whether the file has it first."""
+    require(y.ndim > 0, "y is a single number")
+    fits = {"rows": y.shape[-1] == M, "columns": y.shape[0] == M}
+    if vectors is None:
+        both = all(fits.values()) and y.ndim > 1 and y.size > 1
+        require(not both, f"y is {y.shape}, so its vectors could be rows or columns: choose --vectors rows|columns")
+        vectors = "rows" if fits["rows"] else "columns"
+    require(fits[vectors], f"y is {y.shape}, but the matrix has M = {M} rows, so each vector needs {M} entries")
+    return (y, False) if vectors == "rows" else (y.T, True)

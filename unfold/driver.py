@@ -1,0 +1,84 @@
+"""The one loop that runs a solver: it stops each vector, drops finished ones and notices divergence."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, norm2, rows_of
+from unfold.layers.base import Layer
+from unfold.measurement import Measurement
+
+
+class Solution(NamedTuple):
+    """In the user's units, one row per vector."""
+
+    x: Tensor
+    x_var: Tensor | None  # (batch, 1, N)
+    noise_var: Tensor | None  # (batch, 1, 1), as are the rest
+    iterations: Tensor
+    ok: Tensor
+
+
+def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
+    """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.
+
+    A vector is `ok` if it stayed finite, fits y better than twice zero's misfit and, unless `exact`, settled.
+    """
+    layer, batch, whole = layer_at(0), len(measurement.y), measurement
+    state = layer.init(measurement)
+    rows = torch.arange(batch, device=measurement.y.device)  # of the vectors still in `state`
+    waiting = torch.ones_like(rows, dtype=torch.bool)
+    parts, places = [], []
+    for iteration in range(1, limit + 1):
+        layer = layer_at(iteration - 1)
+        before, state = state, layer(state, measurement)
+        if exact and iteration < limit:
+            continue
+        settled = waiting if exact else layer.settled(before, state, measurement).flatten()
+        finished = waiting if iteration == limit else waiting & (settled | ~state.x.sum((1, 2)).isfinite())
+        if not finished.any():
+            continue
+        chosen = finished.nonzero().flatten()
+        pick = chosen if len(chosen) < len(rows) else slice(None)
+        parts.append(_snapshot(layer, state, measurement, iteration, settled, pick))
+        places.append(rows[chosen])
+        waiting = waiting & ~finished
+        kept = waiting.nonzero().flatten()
+        if not len(kept):
+            break
+        if len(kept) <= 0.8 * len(rows):
+            state, measurement, rows, waiting = rows_of(state, kept), measurement.rows(kept), rows[kept], waiting[kept]
+
+    if len(parts) == 1:
+        return _in_user_units(parts[0], whole)
+    order = torch.cat(places).argsort()
+    return _in_user_units(Solution(*(None if f[0] is None else torch.cat(f)[order] for f in zip(*parts))), whole)  # type: ignore[arg-type]
+
+
+def _snapshot(
+    layer: Layer, state: Any, measurement: Measurement, iteration: int, settled: Tensor, pick: Tensor | slice
+) -> Solution:
+    batch, _, N = state.x.shape
+    x_var, noise_var = layer.variances(state, measurement)
+    x_var = None if x_var is None else x_var.expand(batch, 1, N)[pick]
+    noise_var = None if noise_var is None else noise_var.expand(batch, 1, 1)[pick]
+    ok = settled[pick].view(-1, 1, 1)
+    return Solution(state.x[pick], x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
+
+
+def _in_user_units(solution: Solution, measurement: Measurement) -> Solution:
+    x, x_var, noise_var, iterations, ok = solution
+    misfit = norm2(measurement.residual(x))
+    ok = ok & (misfit <= 2 * norm2(measurement.y) + 1e-10)
+    x = measurement.coefficients(x)
+    finite = x.sum((1, 2), keepdim=True).isfinite()
+    if not finite.all():
+        x, ok = torch.where(finite, x, 0), ok & finite
+    if x_var is not None:
+        x_var = measurement.coefficients(measurement.coefficients(x_var))
+    if measurement.unit is not None:
+        noise_var = None if noise_var is None else noise_var * abs2(measurement.unit)
+        ok = ok | (measurement.unit == 0)
+    return Solution(x, x_var, noise_var, iterations, ok)

@@ -1,0 +1,114 @@
+"""What a report compares. Each gives estimates for a batch, at some iterations."""
+
+import copy
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from unfold import pretrained
+from unfold.checkpoint import load
+from unfold.errors import require
+from unfold.layers.base import Layer
+from unfold.layers.seq_vampire import SequentialVampire
+from unfold.methods import solver
+from unfold.models import Setting
+from unfold.network import Network
+from unfold.paths import PRETRAINED
+from unfold.problems.problem import Batch
+
+NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
+TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")
+# Enough for each method to reach its best on ordinary problems.
+ITERATIONS = {"amp_sbl": 60, "save_sbl": 40, "uamp_sbl": 100, "em_sbl": 30, "mackay_sbl": 20, "vamp": 30, "amp": 40}
+ITERATIONS |= {"ep": 10, "vampire": 10, "seq_vampire": 10, "ista": 1000, "fista": 300, "lmmse": 1}
+
+
+class Estimate(NamedTuple):
+    signal: Tensor
+    x: Tensor | None  # its coefficients, if the method has them
+
+
+class Contender:
+    """A method with one answer; subclasses may have one for each of several `iterations`."""
+
+    is_bound = False
+    may_stop_early = False  # whether validation data choose its iteration
+    label: str
+    iterations = [NOT_ITERATIVE]
+    multiplications: list[int] | None = None  # per vector, up to each iteration
+
+    def workspace(self, M: int, N: int) -> int:
+        return Layer().workspace(M, N)
+
+    def estimates(self, batch: Batch) -> Iterator[Estimate]:
+        raise NotImplementedError
+
+
+class Layers(Contender):
+    """A network, or a classical solver as a tied one. A layer counts as `stride` iterations on the report's axis."""
+
+    def __init__(self, label: str, network: Network, depth: int, every: int = 1, stride: int = 1) -> None:
+        self.label, self.network, self.depth = label, network, depth
+        self.read = [layer for layer in range(1, depth + 1) if layer * stride % every == 0 or layer == depth]
+        self.iterations = [layer * stride for layer in self.read]
+        M, N = network.setting.M, network.setting.N
+        costs = list(accumulate(network.layer(position).multiplications(M, N) for position in range(depth)))
+        self.multiplications = [costs[layer - 1] for layer in self.read]
+
+    def workspace(self, M: int, N: int) -> int:
+        return self.network.layer(0).workspace(M, N)
+
+    def estimates(self, batch: Batch) -> Iterator[Estimate]:
+        measurement, read = batch.seen_by(self.network.layer(0)), set(self.read)
+        for layer, state in enumerate(self.network.states(measurement, self.depth), 1):
+            if layer in read:
+                yield estimate_from(measurement.coefficients(state.x), batch)
+
+
+class Recover(Contender):
+    """`unfold.recover` with no options."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def estimates(self, batch: Batch) -> Iterator[Estimate]:
+        yield estimate_from(pretrained.solve(batch.measurement, None).x, batch)
+
+
+def estimate_from(x: Tensor, batch: Batch) -> Estimate:
+    dictionary = batch.measurement.dictionary
+    return Estimate(dictionary.synthesise(x) if dictionary else x, x)
+
+
+def untrained(
+    method: str | Layer,
+    setting: Setting,
+    prior_is_true: bool,
+    iterations: int | None = None,
+    label: str | None = None,
+    every: int = 1,
+    stride: int = 1,
+    **options: Any,
+) -> Layers:
+    """A classical solver, told the prior if it takes one. VAMP tunes its own where the signals have no known prior."""
+    for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
+        require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
+    if isinstance(method, Layer):
+        layer, depth = copy.deepcopy(method), 30
+    elif method == "pretrained":
+        layer, depth = load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
+    else:
+        if method in TOLD_THE_PRIOR and (prior_is_true or method != "vamp"):
+            options.setdefault("prior", setting.prior)
+        options = {key: value for key, value in options.items() if value is not None}
+        layer = solver(method, setting.is_complex, **options)
+        depth = ITERATIONS.get(method, max(1, min(setting.M, setting.N) // 2))
+        if isinstance(layer, SequentialVampire):
+            depth = depth * setting.N // layer.schedule.length(setting.N)
+    depth = iterations or depth
+    network = Network([layer], setting, {"layers": depth, "model": {"tied": True}})
+    contender = Layers(label or str(method), network, depth, every, stride)
+    contender.may_stop_early = True
+    return contender

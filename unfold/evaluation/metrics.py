@@ -1,0 +1,141 @@
+"""Metrics with 95% intervals, in memory that does not grow with the number of trials."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, energy, wide
+from unfold.errors import require, require_choice
+from unfold.evaluation.contenders import Estimate
+from unfold.models import Setting
+from unfold.problems.problem import Batch, Source
+
+Z = 1.96
+SUCCESS_DB = -30
+FALSE_ALARM_RATE = 1e-3
+Scores = tuple[Tensor, Tensor]  # a numerator and a denominator for each trial
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def squared_error(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+    error = abs2(wide(estimate.signal - batch.signal)).sum((1, 2))
+    return error.nan_to_num(math.inf, math.inf), abs2(wide(batch.signal)).sum((1, 2))
+
+
+def successes(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+    error, power = squared_error(estimate, batch, setting)
+    return (error < 10 ** (SUCCESS_DB / 10) * power).double(), (power > 0).double()
+
+
+def symbol_errors(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+    """Each entry goes to the nearest symbol. If the number of non-zeros is known, the largest so many are those."""
+    assert estimate.x is not None and batch.x is not None
+    x, truth = estimate.x.nan_to_num(), batch.x
+    if setting.count is None:
+        symbols, missed = truth.new_tensor([0, *setting.prior.means]), 0
+    else:
+        places = energy(x).topk(setting.count).indices.expand(-1, x.shape[1], -1)
+        x, truth, symbols = x.gather(-1, places), truth.gather(-1, places), truth.new_tensor(setting.prior.means)
+        missed = (batch.x != 0).sum((1, 2)) - (truth != 0).sum((1, 2))  # type: ignore[assignment]
+    decided = symbols[abs2(x.unsqueeze(-1) - symbols).argmin(-1)]
+    errors = ((decided != truth).sum((1, 2)) + missed).double()
+    return errors, torch.full_like(errors, batch.x[0].numel())
+
+
+def exact_supports(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+    """Whether the K largest entries are the K true non-zeros. For separated sources, only local peaks count."""
+    assert estimate.x is not None and batch.x is not None
+    spectrum, support = energy(estimate.x).nan_to_num(), energy(batch.x) > 0
+    if setting.separated:
+        spectrum = spectrum * (spectrum >= torch.nn.functional.max_pool1d(spectrum, 3, 1, 1))
+    weakest_true = spectrum.masked_fill(~support, math.inf).amin((1, 2))
+    exact = (weakest_true > spectrum.masked_fill(support, 0).amax((1, 2))).double()
+    return exact, torch.ones_like(exact)
+
+
+RATIOS: dict[str, Callable[[Estimate, Batch, Setting], Scores]] = {
+    "nmse_db": squared_error,
+    "ser": symbol_errors,
+    "success": successes,
+    "exact_support": exact_supports,
+}
+HIGHER_IS_BETTER = ("success", "exact_support")
+MISS = "miss"
+
+
+def check_metrics(metrics: list[str], problem: Source) -> None:
+    require(metrics, "problem.metrics is empty")
+    for metric in metrics:
+        require_choice("metric", metric, [*RATIOS, MISS])
+        known_support = problem.sparse or metric in ("nmse_db", "success")
+        require(known_support, f"{metric} needs signals with a known support: set 'problem.metrics=[nmse_db]'")
+    require("ser" not in metrics or not any(problem.setting.prior.variances), "ser needs a discrete prior")
+
+
+class RatioTally:
+    """sum(a) / sum(b) at each iteration, with the delta method's interval."""
+
+    def __init__(self) -> None:
+        self.sums: Tensor = torch.zeros(())
+        self.trials = 0
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        """Both are (iterations, trials)."""
+        self.sums = self.sums + torch.stack([a, b, a * a, a * b, b * b]).sum(-1).cpu()
+        self.trials += a.shape[-1]
+
+    def intervals(self, kind: str) -> list[Interval]:
+        """`kind` is "db", "rate" (within 0 and 1) or "difference"."""
+        a, b, aa, ab, bb = self.sums
+        ratio = a / b
+        spread = (aa - 2 * ratio * ab + ratio**2 * bb).clamp_min(0) * self.trials / max(self.trials - 1, 1)
+        margin = Z * spread.sqrt() / b
+        if kind == "db":
+            value, margin = 10 * ratio.log10(), (10 / math.log(10) * margin / ratio).nan_to_num(0.0)
+            bounds = [value, value - margin, value + margin]
+        elif kind == "rate":
+            margin = torch.where((ratio == 0) | (ratio == 1), 3 / b, margin)  # no event seen: the rule of three
+            bounds = [ratio, (ratio - margin).clamp_min(0), (ratio + margin).clamp_max(1)]
+        else:
+            bounds = [ratio, ratio - margin, ratio + margin]
+        return [Interval(*row) for row in torch.stack(bounds, -1).tolist()]
+
+
+class DetectionTally:
+    """Histograms of the estimated energy of idle and of active coordinates, at each iteration."""
+
+    BINS, DECADES = 8000, (-16.0, 4.0)
+
+    def __init__(self, iterations: int) -> None:
+        self.counts = torch.zeros(iterations, 2, self.BINS, dtype=torch.float64)
+
+    def add(self, index: int, estimate: Estimate, batch: Batch, setting: Setting) -> None:
+        assert estimate.x is not None and batch.x is not None
+        low, high = self.DECADES
+        level = (energy(estimate.x) / setting.prior.active_power).log10().nan_to_num(low)
+        bins = ((level - low) / (high - low) * self.BINS).clamp(0, self.BINS - 1).long()
+        places = (bins + self.BINS * (energy(batch.x) > 0)).flatten()
+        self.counts[index] += torch.bincount(places, minlength=2 * self.BINS).view(2, -1).cpu()
+
+    def curve(self, index: int) -> tuple[Tensor, Tensor]:
+        """The false-alarm and miss rates as the threshold rises."""
+        idle, active = self.counts[index].cumsum(-1)
+        return 1 - idle / idle[-1], active / active[-1]
+
+    def intervals(self) -> list[Interval]:
+        """The miss rate at `FALSE_ALARM_RATE`, with Wilson's interval for that threshold."""
+        rows = []
+        for index, counts in enumerate(self.counts):
+            false_alarms, misses = self.curve(index)
+            rate, n = misses[int((false_alarms > FALSE_ALARM_RATE).sum())].item(), max(counts[1].sum().item(), 1)
+            centre, margin = rate + Z**2 / (2 * n), Z * math.sqrt(rate * (1 - rate) / n + Z**2 / (4 * n**2))
+            rows.append(Interval(rate, max(centre - margin, 0) / (1 + Z**2 / n), (centre + margin) / (1 + Z**2 / n)))
+        return rows

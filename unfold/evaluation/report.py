@@ -1,0 +1,180 @@
+"""A report's tables: results.csv, paired.csv, summary.csv and the one in the terminal."""
+
+import csv
+import io
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from unfold.evaluation.metrics import HIGHER_IS_BETTER
+from unfold.evaluation.monte_carlo import Record
+from unfold.storage import atomic_write
+
+Row = dict[str, Any]
+
+
+class Point(NamedTuple):
+    """The outcome at one point of a sweep."""
+
+    settings: dict[str, float]
+    records: list[Record]
+    reference: Record
+    state_evolution: list[float]
+
+
+@dataclass
+class Report:
+    """The rows of the three tables, as dictionaries, and the folder that holds them and the figures."""
+
+    folder: Path
+    results: list[Row]
+    paired: list[Row]
+    summary: list[Row]
+
+    def value(self, method: str, metric: str = "nmse_db", iteration: int | None = None, **point: float) -> float:
+        """One figure: at an iteration, or at the method's stopping point. `point` picks a point of the sweep."""
+        wanted = {"method": method, "metric": metric, **point} | ({} if iteration is None else {"iteration": iteration})
+        rows = [row for row in (self.summary if iteration is None else self.results) if wanted.items() <= row.items()]
+        if len(rows) != 1:
+            raise KeyError(f"{len(rows)} rows match {wanted}")
+        return rows[0]["value"]
+
+
+def write_report(points: list[Point], target_db: float | None, folder: Path) -> Report:
+    report = Report(folder, [], [], [])
+    for point in points:
+        report.results += [row | point.settings for row in _results(point)]
+        report.paired += [row | point.settings for row in _paired(point)]
+        report.summary += [row | point.settings for row in _summary(point, target_db)]
+    for name, rows in (("results", report.results), ("paired", report.paired), ("summary", report.summary)):
+        if rows:
+            text = io.StringIO()
+            writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+            with atomic_write(folder / f"{name}.csv") as file:
+                file.write(text.getvalue().encode())
+    return report
+
+
+def _row(method: str, iteration: int, metric: str, interval: tuple[float, ...], trials: int) -> Row:
+    value, low, high = (float(f"{number:.6g}") for number in interval)
+    return {
+        "method": method,
+        "iteration": iteration,
+        "metric": metric,
+        "value": value,
+        "low": low,
+        "high": high,
+        "trials": trials,
+    }
+
+
+def _results(point: Point) -> list[Row]:
+    rows = [
+        _row(record.contender.label, iteration, metric, interval, record.trials)
+        for record in point.records
+        for metric in record.metrics
+        for iteration, interval in zip(record.contender.iterations, record.intervals(metric))
+    ]
+    return rows + [_row("state_evolution", t, "nmse_db", (v, v, v), 0) for t, v in enumerate(point.state_evolution, 1)]
+
+
+def _paired(point: Point) -> list[Row]:
+    rows, reference = {}, point.reference.contender
+    for record in point.records:
+        label, iterations = record.contender.label, record.contender.iterations
+        for (metric, same), tally in sorted(record.paired.items()):
+            intervals = tally.intervals("db" if metric == "nmse_db" else "difference")
+            for iteration, index, interval in zip(iterations, point.reference.indices_for(iterations, same), intervals):
+                against = {"reference": reference.label, "reference_iteration": reference.iterations[index]}
+                row = _row(label, iteration, metric, interval, record.trials) | against
+                rows[label, metric, iteration, reference.iterations[index]] = row
+    return list(rows.values())
+
+
+def _target(point: Point, target_db: float | None) -> float:
+    """By default, the whole decibel 2 to 3 dB short of the best that any method reaches."""
+    if target_db is not None:
+        return target_db
+    best = min(
+        i.value for record in point.records if not record.contender.is_bound for i in record.intervals("nmse_db")
+    )
+    return math.ceil(best) + 2 if math.isfinite(best) else 0
+
+
+def _summary(point: Point, target_db: float | None) -> list[Row]:
+    rows, target = [], _target(point, target_db)
+    for record in point.records:
+        contender, stop = record.contender, record.stop
+        reached = [index for index, nmse in enumerate(record.intervals("nmse_db")) if nmse.value <= target]
+        cost: Row = dict.fromkeys(("iterations_to_target", "multiplications_to_target", "microseconds_to_target"))
+        if reached and not contender.is_bound:
+            cost["iterations_to_target"] = contender.iterations[reached[0]] or None
+            cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
+            cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / record.trials, 3)
+        extra = {"diverged": int(record.diverged.max()), "target_db": target, **cost}
+        for metric in record.metrics:
+            rows.append(
+                _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], record.trials)
+                | extra
+            )
+    return rows
+
+
+def terminal_table(point: Point, target_db: float | None) -> str:
+    """Each method at a few iterations and at its stopping point, with what it costs to reach the target."""
+    metrics, summary = point.reference.metrics, _summary(point, target_db)
+    every = sorted({iteration for record in point.records for iteration in record.contender.iterations} - {0})
+    shown = [iteration for iteration in (1, 2, 3, 5, 10, 20) if iteration in every]
+    shown = shown if 1 in shown and 2 in shown else [t for t in (25, 50, 100, 200, 300, 400) if t in every]
+    table = []
+    for record in point.records:
+        own = [row for row in summary if row["method"] == record.contender.label]
+        curve = dict(zip(record.contender.iterations, record.intervals(metrics[0])))
+        cells = [_number(curve[t].value, metrics[0]) if t in curve else None for t in shown]
+        cells += [own[0]["iteration"] or None]
+        cells += [
+            f"{_number(r['value'], r['metric'])} +-{_number((r['high'] - r['low']) / 2, r['metric'])}" for r in own
+        ]
+        multiplications, microseconds = own[0]["multiplications_to_target"], own[0]["microseconds_to_target"]
+        costs = [multiplications and f"{multiplications / 1e6:.3g}", microseconds and f"{microseconds:.3g}"]
+        table.append([record.contender.label, *cells, own[0]["diverged"], *costs])
+    headers = ["method", *map(str, shown), "stop", *metrics, "diverged", "M mult.", "us"]
+    where = "".join(f", {key} = {value:g}" for key, value in point.settings.items())
+    return "\n".join(
+        [
+            f"{metrics[0]} by iteration on {point.reference.trials:,} vectors{where}",
+            tabulate(
+                table,
+                headers,
+                missingval="-",
+                disable_numparse=True,
+                colalign=["left"] + ["right"] * (len(headers) - 1),
+            ),
+            "A classical solver's stop is chosen on validation data. +- is a 95% interval.",
+            f"The last two columns are the cost per vector of reaching {summary[0]['target_db']:g} dB.",
+            *_losses(point, metrics[0]),
+        ]
+    )
+
+
+def _losses(point: Point, metric: str) -> list[str]:
+    """A line for each method that clearly beats the checkpoint."""
+    scores = {r.contender.label: r.intervals(metric)[r.stop] for r in point.records if not r.contender.is_bound}
+    own = scores.pop("checkpoint", None)
+    if own is None:
+        return []
+    higher = metric in HIGHER_IS_BETTER
+    return [
+        f"The network loses to {label}: {metric} {_number(own.value, metric)} against {_number(other.value, metric)}."
+        for label, other in scores.items()
+        if (other.value > own.high if higher else other.value < own.low)
+    ]
+
+
+def _number(value: float, metric: str) -> str:
+    return f"{value:.2f}" if metric == "nmse_db" else f"{value:.3g}"

@@ -1,0 +1,72 @@
+"""The door: users' arrays and devices are checked here, once, and nowhere further in."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unfold.errors import InputError, require
+from unfold.limits import available_memory, require_memory
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """A tensor that shares the memory of `value` where it can. SciPy's and torch's sparse matrices become dense."""
+    if isinstance(value, Tensor):
+        return value if value.layout == torch.strided else value.to_dense()
+    if hasattr(value, "toarray"):
+        require_memory(8 * np.prod(value.shape, dtype=float), f"the dense form of {name}")
+        value = value.toarray()
+    require(not np.ma.is_masked(value), f"{name} has masked entries")
+    try:
+        array = np.asarray(value)
+        array = np.require(array, array.dtype.newbyteorder("="), "W")
+        return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a rectangular array of numbers, not {type(value).__name__}") from None
+
+
+def require_finite(value: Tensor, name: str) -> None:
+    if value.numel() and (value.is_floating_point() or value.is_complex()):
+        parts = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        # A finite sum settles it without a mask as large as the input.
+        require(parts.sum().isfinite() or parts.isfinite().all(), f"{name} contains NaN or infinity")
+
+
+def working_dtype(y: Tensor, A: Tensor, is_complex: bool = False) -> torch.dtype:
+    """The precision of y, or else of A, and at least single. Complex if anything is."""
+    inexact = [value for value in (y, A) if value.is_floating_point() or value.is_complex()]
+    dtype = torch.promote_types(inexact[0].real.dtype, torch.float32) if inexact else torch.float64
+    return dtype.to_complex() if is_complex or y.is_complex() or A.is_complex() else dtype
+
+
+def as_batch(y: Tensor, M: int, joint: bool) -> Tensor:
+    """y as (batch, snapshots, M)."""
+    form = "(..., snapshots, M)" if joint else "(..., M)"
+    fits = y.dim() > joint and y.shape[-1] == M and (not joint or y.shape[-2] > 0)
+    if not fits:
+        hint = "; vectors must be its rows, so transpose it" if y.dim() > 1 and y.shape[-2] == M else ""
+        raise InputError(f"y must be {form} with M = {M}, the rows of A, but it is {tuple(y.shape)}{hint}")
+    return y.reshape(-1, y.shape[-2] if joint else 1, M)
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    """The device of that name. "auto" is a GPU if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    require(kind in ("cpu", "cuda") and (not index or index.isdigit()), f"unknown device {name!r}: use cpu or cuda")
+    if kind == "cpu":
+        return torch.device("cpu")
+    require(int(index or 0) < torch.cuda.device_count(), f"device {name} is not available on this machine")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
+    """Vectors to process at once: near the size of the cache on a CPU, but enough for large matrix products."""
+    require_memory(bytes_per_vector, what, device)
+    if device.type == "cuda":
+        if bytes_per_vector < 2**15:
+            return 2**30 // bytes_per_vector
+        return max(1, min(2**33, available_memory(str(device)) // 4) // bytes_per_vector)
+    return max(1, 2**24 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))

@@ -1,0 +1,65 @@
+"""Approximate message passing (Donoho, Maleki and Montanari) and LAMP (Borgerding, Schniter and Rangan)."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from unfold.algebra import norm2, times, total
+from unfold.layers.base import Layer
+from unfold.layers.denoisers import scaled_posterior, soft_threshold
+from unfold.layers.slots import Adjoint, Gains, Scalar
+from unfold.measurement import Measurement
+from unfold.priors import Prior
+
+MINIMAX_THRESHOLD = 1.1402  # in standard deviations, for an activity of 0.1
+
+
+class AmpState(NamedTuple):
+    x: Tensor
+    onsager: Tensor
+
+
+class AmpGains(NamedTuple):
+    step: Scalar = 1.0
+    temperature: Scalar = 1.0
+    bias: Scalar = 0.0
+    output: Scalar = 1.0
+
+
+class Amp(Layer):
+    """v = y - A x + v sum(eta') / M, then x = eta(x + B v; ||v||^2 / M).
+
+    eta is the soft threshold, or the posterior mean if there is a `prior`. LAMP learns B and the gains.
+    """
+
+    def __init__(
+        self,
+        prior: Prior | None = None,
+        B: nn.Module | None = None,
+        B_start: nn.Module | None = None,
+        gains: type[Gains] = Gains,
+    ) -> None:
+        super().__init__()
+        self.prior, self.B, self.B_start = prior, B or nn.Identity(), B_start or Adjoint()
+        self.gains = gains(AmpGains())
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        if self.prior is None:
+            return measurement.normalised()
+        return measurement._replace(matrix=measurement.matrix.normalised(False))
+
+    def init(self, measurement: Measurement) -> AmpState:
+        return AmpState(measurement.zeros(), 0 * measurement.y)
+
+    def forward(self, state: AmpState, measurement: Measurement) -> AmpState:
+        matrix, gains = measurement.matrix, self.gains()
+        v = measurement.residual(state.x) + state.onsager
+        r = state.x + times(self.B(self.B_start(matrix)), gains.step * v)
+        r_var = gains.temperature * norm2(v) / matrix.M + 1e-20
+        if self.prior is None:
+            gain, slope = soft_threshold(r, MINIMAX_THRESHOLD * r_var.sqrt())
+            x = gain * r
+        else:
+            x, x_var, _ = scaled_posterior(self.prior, r, r_var, matrix.unit, gains.bias)
+            slope = x_var / r_var
+        return AmpState(gains.output * x, v * (gains.output * total(slope) / matrix.M))

@@ -1,0 +1,102 @@
+"""Proximal gradient descent on the Lasso: ISTA, FISTA, and the unfolded LISTA and ALISTA."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unfold.algebra import energy, nonzero, times
+from unfold.errors import require
+from unfold.layers.base import Layer
+from unfold.layers.denoisers import soft_threshold
+from unfold.layers.m_step import PAPER_POWER
+from unfold.layers.slots import Gains, Scalar
+from unfold.matrix import Matrix
+from unfold.measurement import Measurement
+
+
+class IstaState(NamedTuple):
+    x: Tensor
+    lookahead: Tensor  # where the next gradient is taken
+    t: Tensor  # of Beck and Teboulle's momentum
+
+
+class IstaGains(NamedTuple):
+    step: Scalar = 1.0
+    threshold: Scalar = 1.0
+
+
+class LassoThreshold(nn.Module):
+    """penalty / ||A||_2^2, which minimises ||y - A x||^2 / 2 + penalty ||x||_1.
+
+    The default penalty is 1.2 standard deviations of the noise in a_j^H y.
+    """
+
+    def __init__(self, penalty: float | None) -> None:
+        super().__init__()
+        require(penalty is None or penalty >= 0, f"penalty must be 0 or more, not {penalty}")
+        self.penalty = penalty
+
+    def forward(self, measurement: Measurement) -> Tensor:
+        if self.penalty is None:
+            return 1.2 * measurement.known_noise_var().sqrt() * _safe_step(measurement.matrix)
+        assert measurement.unit is not None and measurement.matrix.unit is not None
+        return self.penalty / nonzero(measurement.unit) / measurement.matrix.unit * _safe_step(measurement.matrix)
+
+
+class Ista(Layer):
+    """x = soft(x + B (y - A x) + S x; threshold), with B = A^H / ||A||_2^2 and no S in the classical solvers.
+
+    LISTA (Gregor and LeCun) learns B and its N x N matrix, here I - B A + S. ALISTA (Liu, Chen, Wang and Yin) fixes B
+    and learns only the gains; its `trusted` share of the largest entries skips the shrinkage. Without a `threshold`
+    slot, the threshold starts at a tenth of a typical non-zero.
+    """
+
+    max_iterations = 10_000
+    tolerance = 1e-11
+
+    def __init__(
+        self,
+        threshold: LassoThreshold | None = None,
+        momentum: bool = False,
+        trusted: float = 0.0,
+        B: nn.Module | None = None,
+        B_start: nn.Module | None = None,
+        S: nn.Module | None = None,
+        gains: type[Gains] = Gains,
+    ) -> None:
+        super().__init__()
+        self.threshold, self.momentum, self.trusted = threshold, momentum, trusted
+        self.B, self.B_start, self.S = B or nn.Identity(), B_start, S
+        self.needs_noise_var = threshold is not None and threshold.penalty is None
+        self.gains = gains(IstaGains())
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        return measurement.normalised(PAPER_POWER)
+
+    def init(self, measurement: Measurement) -> IstaState:
+        return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0))
+
+    def forward(self, state: IstaState, measurement: Measurement) -> IstaState:
+        matrix, gains, z = measurement.matrix, self.gains(), state.lookahead
+        B, step = (matrix.adjoint(), _safe_step(matrix)) if self.B_start is None else (self.B_start(matrix), 1.0)
+        r = z + times(self.B(B), gains.step * step * measurement.residual(z))
+        if self.S is not None:
+            r = r + times(self.S(z.new_zeros(1, 1, 1)), z)
+        threshold = gains.threshold * (0.1 if self.threshold is None else self.threshold(measurement))
+        gain = soft_threshold(r, threshold).gain
+        if count := round(self.trusted * matrix.N):
+            size = energy(r)
+            gain = torch.where((size >= size.topk(count).values[..., -1:]) & (gain > 0), 1, gain)
+        x = gain * r
+        if not self.momentum:
+            return IstaState(x, x, state.t)
+        t = 0.5 + (0.25 + state.t**2).sqrt()
+        return IstaState(x, torch.addcmul(x, (state.t - 1) / t, x - state.x), t)
+
+    def multiplications(self, M: int, N: int) -> int:
+        return 2 * M * N + (0 if self.S is None else N * N)
+
+
+def _safe_step(matrix: Matrix) -> Tensor:
+    return 1 / nonzero(matrix.rotation().Phi.row_energy().amax(-1, keepdim=True))

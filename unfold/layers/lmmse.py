@@ -1,0 +1,45 @@
+"""The best linear estimate for independent coordinates of equal variance."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from unfold.algebra import abs2, norm2, times
+from unfold.layers.base import Layer
+from unfold.measurement import Measurement
+from unfold.priors import Prior
+
+
+class LmmseState(NamedTuple):
+    x: Tensor
+    x_var: Tensor
+
+
+class Lmmse(Layer):
+    """x = mean + A^H (A A^H + noise_var / var I)^-1 (y - A mean). Without a `prior`, var follows from ||y||."""
+
+    needs_noise_var = True
+    max_iterations = 2
+
+    def __init__(self, prior: Prior | None = None) -> None:
+        super().__init__()
+        self.prior = prior
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        return (measurement.normalised() if self.prior is None else measurement).rotated()
+
+    def init(self, measurement: Measurement) -> LmmseState:
+        return LmmseState(measurement.zeros(), measurement.full(1.0))
+
+    def forward(self, state: LmmseState, measurement: Measurement) -> LmmseState:
+        Phi, noise_var, mean = measurement.matrix, measurement.known_noise_var(), measurement.zeros()
+        if self.prior is None:
+            var = ((norm2(measurement.y) - Phi.M * noise_var) / Phi.N).clamp_min(1e-6)
+        else:
+            mean, var = mean + self.prior.mean, measurement.full(self.prior.var)
+        d = (Phi.row_energy() > 0) / (Phi.row_energy() + noise_var / var).clamp_min(1e-30)
+        x = mean + times(Phi.adjoint(), d * measurement.residual(mean))
+        return LmmseState(x, var * (1 - times(abs2(Phi.adjoint()), d)).clamp_min(0))
+
+    def variances(self, state: LmmseState, measurement: Measurement) -> tuple[Tensor, Tensor | None]:
+        return state.x_var, measurement.noise_var

@@ -1,0 +1,79 @@
+"""Orthogonal matching pursuit, simultaneous over the snapshots."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import energy, epsilon, norm2, times
+from unfold.layers.base import Layer
+from unfold.measurement import Measurement
+
+
+class OmpState(NamedTuple):
+    x: Tensor
+    residual: Tensor
+    support: Tensor  # (batch, 1, K)
+    basis: Tensor  # (batch, K, M): orthonormal rows that span the chosen columns
+    recipe: Tensor  # (batch, K, K): each of those rows in terms of the chosen columns
+    done: Tensor
+
+
+class Omp(Layer):
+    """Add the column that best matches the residual, and refit by one Gram-Schmidt step.
+
+    A vector stops growing once its residual is down to the noise, if that is known.
+    """
+
+    max_iterations = 100_000
+
+    def __init__(self, told_noise: bool = True) -> None:
+        super().__init__()
+        self.needs_noise_var = told_noise
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        return measurement.normalised(each_column=True)
+
+    def init(self, measurement: Measurement) -> OmpState:
+        y, batch = measurement.y, measurement.y.shape[0]
+        support = torch.zeros(batch, 1, 0, dtype=torch.long, device=y.device)
+        empty = y.new_zeros(batch, 0, y.shape[-1]), y.new_zeros(batch, 0, 0)
+        return OmpState(measurement.zeros(), y, support, *empty, self.explained(y, measurement))
+
+    def forward(self, state: OmpState, measurement: Measurement) -> OmpState:
+        matrix, (batch, snapshots, M) = measurement.matrix, measurement.y.shape
+        match = energy(times(matrix.adjoint(), state.residual))
+        best, index = match.max(-1, keepdim=True)
+        column = matrix.A.mT.expand(batch, -1, -1).gather(1, index.expand(-1, -1, M))
+        overlap = column @ state.basis.mH
+        direction = column - overlap @ state.basis
+        length2 = norm2(direction)
+        stuck = state.done | (length2 < 100 * epsilon(best))
+        inverse_length = ~stuck * length2.clamp_min(1e-30).rsqrt()
+        direction = direction * inverse_length
+        recipe = torch.cat([-overlap @ state.recipe, torch.ones_like(direction[..., :1])], -1) * inverse_length
+
+        amount = state.residual @ direction.mH
+        support, residual = torch.cat([state.support, index], -1), state.residual - amount * direction
+        return OmpState(
+            state.x.scatter_add(-1, support.expand(-1, snapshots, -1), amount * recipe),
+            residual,
+            support,
+            torch.cat([state.basis, direction], 1),
+            torch.cat([torch.nn.functional.pad(state.recipe, (0, 1)), recipe], 1),
+            stuck | self.explained(residual, measurement) | (support.shape[-1] >= min(M, matrix.N)),
+        )
+
+    def explained(self, residual: Tensor, measurement: Measurement) -> Tensor:
+        rounding = (10 * epsilon(residual)) ** 2 * measurement.matrix.N
+        noise = 0 if measurement.noise_var is None else measurement.known_noise_var() * measurement.matrix.M
+        return norm2(residual) <= noise + rounding
+
+    def settled(self, before: OmpState, after: OmpState, measurement: Measurement) -> Tensor:
+        return after.done
+
+    def workspace(self, M: int, N: int) -> int:
+        return super().workspace(M, N) + min(M, N) * M // 2
+
+    def multiplications(self, M: int, N: int) -> int:
+        return M * N

@@ -1,0 +1,32 @@
+"""The linear stage of VAMP on a rotated measurement, where one variance for all coordinates makes it diagonal."""
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import energy, times
+from unfold.matrix import Matrix
+
+
+def lmmse(p: Tensor, p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Matrix) -> tuple[Tensor, Tensor]:
+    """The unbiased LMMSE estimate r = x + N(0, r_var) under the prior N(p, p_var), from the residual y - Phi p.
+
+    With squared singular values lam, of which R are not 0, and d = 1 / (lam + noise_var / p_var):
+
+        r     = p + N / sum(lam d) Phi^H (d residual)
+        r_var = p_var (N / sum(lam d) - 1) = (p_var (N - R) + noise_var sum(d)) / sum(lam d)
+
+    The last form does not cancel when the noise is tiny.
+    """
+    d = (Phi.row_energy() + noise_var / p_var).reciprocal()
+    _, passed, spread = times(Phi.row_sums(), d).split(1, -1)
+    passed = passed.clamp_min(1e-30)
+    r = p + times(Phi.adjoint(), d * (Phi.N / passed) * residual)
+    return r, (p_var * (Phi.N - Phi.rank()) + noise_var * spread) / passed
+
+
+def misfits(p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Matrix) -> tuple[Tensor, Tensor]:
+    """The factors by which the residual asks `noise_var` and `p_var` to grow. Both are 1 at the evidence's maximum."""
+    precision = torch.addcmul(noise_var, p_var, Phi.row_energy()).reciprocal()
+    seen = times(Phi.row_sums(), energy(precision * residual))
+    noise_misfit, prior_misfit, _ = (seen / times(Phi.row_sums(), precision)).clamp(1e-6, 1e6).split(1, -1)
+    return noise_misfit, prior_misfit

@@ -1,0 +1,101 @@
+"""Vector AMP (Rangan, Schniter and Fletcher), with a known prior or one tuned by EM."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import energy, mean, nonzero, norm2, total
+from unfold.errors import require
+from unfold.layers import rotated
+from unfold.layers.base import Layer
+from unfold.layers.denoisers import scaled_posterior
+from unfold.layers.slots import Gains, Scalar
+from unfold.measurement import Measurement
+from unfold.priors import Prior, bernoulli_gaussian
+
+EVEN_ODDS = bernoulli_gaussian(0.5)
+
+
+class VampState(NamedTuple):
+    x: Tensor
+    x_var: Tensor
+    p: Tensor  # the linear stage's prior
+    p_var: Tensor
+    noise_var: Tensor
+    activity: Tensor  # of the tuned prior, as is the power of a non-zero
+    power: Tensor
+    r: Tensor | None  # the denoiser's input; None before the first iteration
+    r_var: Tensor | None
+
+
+class VampGains(NamedTuple):
+    noise: Scalar = 1.0
+    temperature: Scalar = 1.0
+    bias: Scalar = 0.0
+    var: Scalar = 1.0
+
+
+class Vamp(Layer):
+    """One iteration of VAMP in its SVD form: the crossover, the LMMSE stage, the denoiser.
+
+    Without a `prior`, a Bernoulli-Gaussian prior and the noise variance are tuned to each vector by EM. One variance
+    cannot describe columns of unequal norm, so they are normalised and their norms move into the denoiser, unless
+    `normalise` is off. `step` below 1 damps the crossover.
+    """
+
+    max_iterations = 100
+
+    def __init__(
+        self, prior: Prior | None, normalise: bool = True, step: float | None = None, gains: type[Gains] = Gains
+    ) -> None:
+        super().__init__()
+        self.prior, self.normalise = prior, normalise
+        self.step = step if step is not None else 0.8 if prior is None else 1.0
+        require(0 < self.step <= 1, f"step must lie in (0, 1], not {step}")
+        self.needs_noise_var = prior is not None
+        self.gains = gains(VampGains())
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        if self.prior is None:
+            return measurement.whitened() if self.normalise else measurement.normalised().rotated()
+        return measurement._replace(matrix=measurement.matrix.normalised(self.normalise)).rotated()
+
+    def init(self, measurement: Measurement) -> VampState:
+        matrix, p, p_var = measurement.matrix, measurement.zeros(), measurement.full(1.0)
+        if self.prior is not None and matrix.unit is not None:
+            p, p_var = p + self.prior.mean * matrix.unit, p_var * self.prior.var * mean(matrix.unit**2)
+        noise_var = 0.01 * mean(matrix.row_energy()) if measurement.noise_var is None else measurement.known_noise_var()
+        noise_var = noise_var + 1e-14 * p_var
+        return VampState(p, p_var, p, p_var, noise_var, measurement.full(0.3), p_var / 0.3, None, None)
+
+    def forward(self, state: VampState, measurement: Measurement) -> VampState:
+        gains, Phi = self.gains(), measurement.matrix
+        p, p_var, noise_var = state.p, state.p_var, state.noise_var
+        if state.r is not None and state.r_var is not None:
+            share = (mean(state.x_var) / state.r_var).clamp_min(1e-6)
+            step = self.step * (share < 1).to(share.dtype)  # a precision that is not positive keeps the old message
+            share = share / nonzero(1 - share)
+            p = p + step * (state.x + share * (state.x - state.r) - p)
+            p_var = torch.lerp(p_var, (gains.var * state.r_var * share).clamp_min(1e-30), step)
+        residual = measurement.residual(p)
+        if measurement.noise_var is None:
+            for _ in range(3):
+                share = noise_var / (p_var * Phi.row_energy() + noise_var)
+                expected = share**2 * energy(residual) + share * p_var * Phi.row_energy()
+                noise_var = total(Phi.row_weight * expected) / Phi.measurements() + 1e-14
+        r, r_var = rotated.lmmse(p, p_var, gains.noise * noise_var, residual, Phi)
+
+        r_var, activity, power = gains.temperature * r_var, state.activity, state.power
+        if self.prior is not None:
+            x, x_var, _ = scaled_posterior(self.prior, r, r_var, Phi.unit, gains.bias)
+        else:
+            for _ in range(5):
+                x, x_var, active = scaled_posterior(EVEN_ODDS, r, r_var, power.sqrt(), activity.logit() + gains.bias)
+                activity = mean(active).clamp(0.5 / Phi.N, 1 - 1e-4)
+                power = (norm2(x) + total(x_var)) / (activity * Phi.N) + 1e-14
+                r_var = (norm2(r - x) + total(x_var)) / Phi.N + 1e-14
+        return VampState(x, x_var, p, p_var, noise_var, activity, power, r, r_var)
+
+    def variances(self, state: VampState, measurement: Measurement) -> tuple[Tensor, Tensor]:
+        return state.x_var, state.noise_var

@@ -1,0 +1,192 @@
+"""The trainable models by name: which layer, and what is plugged into its slots. Their options are in conf/model/."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from unfold.errors import require, require_choice
+from unfold.layers.amp import Amp
+from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
+from unfold.layers.base import Layer
+from unfold.layers.crossovers import CROSSOVERS
+from unfold.layers.exact_sbl import ExactSbl, LearnedStep
+from unfold.layers.ista import Ista
+from unfold.layers.m_step import Neighbours, PowerLaw, PowerLawGains, Profile
+from unfold.layers.schedules import Schedule
+from unfold.layers.seq_vampire import SequentialVampire
+from unfold.layers.slots import Delta, LearnedGains, Ridge
+from unfold.layers.vamp import Vamp
+from unfold.layers.vamp_sbl import VampSbl
+from unfold.layers.vampire import Vampire
+from unfold.priors import Prior
+
+
+class Setting(NamedTuple):
+    """What a model may know of its problem."""
+
+    M: int
+    N: int
+    is_complex: bool
+    fixed_matrix: bool  # only then can A_t and B_t be learned
+    entry: float  # the RMS entry of the matrix
+    prior: Prior
+    count: int | None  # of non-zeros, if it is the same in every signal
+    grid: tuple[int, ...]  # how the N coordinates are laid out
+    wraps: bool
+    shape: tuple[int, ...]  # of one signal
+    snapshots: int
+    noise_var: float
+    separated: bool = False  # whether non-zeros are never neighbours
+
+
+def _delta(setting: Setting, wanted: bool, rows: int, columns: int, normalised: bool = True) -> Delta | None:
+    unit = 1 / math.sqrt(setting.M) if normalised else setting.entry
+    return Delta(rows, columns, setting.is_complex, unit) if wanted and setting.fixed_matrix else None
+
+
+def _matrices(setting: Setting, learn_A: bool, learn_B: bool, normalised: bool = True) -> dict[str, Any]:
+    M, N = setting.M, setting.N
+    return {"A": _delta(setting, learn_A, M, N, normalised), "B": _delta(setting, learn_B, N, M, normalised)}
+
+
+def _ridge(ridge: float) -> Ridge:
+    require(0 < ridge < math.inf, f"model.ridge must be above 0, not {ridge}")
+    return Ridge(ridge)
+
+
+def _m_step(setting: Setting, neighbours: int, profile: bool) -> PowerLaw:
+    structure: list[nn.Module] = [Profile(setting.N)] if profile else []
+    if neighbours:
+        require(len(setting.grid) <= 2, f"model.neighbours needs a 1-D or 2-D grid, not {setting.grid}")
+        require(neighbours < min(setting.grid), f"model.neighbours={neighbours} is too wide for a {setting.grid} grid")
+        structure.append(Neighbours(setting.grid, setting.wraps, neighbours))
+    if not structure:
+        return PowerLaw()
+    degrees = setting.snapshots * (2 if setting.is_complex else 1)
+    gentle = PowerLawGains(odds_per_degree=0.1 / degrees, width=1.0, exponent=1.5 / degrees, floor=0.01)
+    return PowerLaw(gentle, tuple(structure))
+
+
+def lamp_sbl(setting: Setting, learn_A: bool, learn_B: bool, ridge: float, neighbours: int, profile: bool) -> Layer:
+    update, matrices = PowerLawUpdate(_m_step(setting, neighbours, profile)), _matrices(setting, learn_A, learn_B)
+    return AmpSbl("columns", B_start=_ridge(ridge), update=update, gains=LearnedGains, **matrices)
+
+
+def lamp_sbl_paper(setting: Setting, learn_A: bool, learn_B: bool, start: str) -> Layer:
+    return AmpSbl(start, **_matrices(setting, learn_A, learn_B, normalised=start != "paper"))
+
+
+def vamp_sbl(setting: Setting, hidden: int, neighbours: int, profile: bool) -> Layer:
+    return VampSbl(_m_step(setting, neighbours, profile), hidden)
+
+
+def exact_sbl(setting: Setting, hidden: int) -> Layer:
+    return ExactSbl(LearnedStep(hidden), "whitened")
+
+
+def _site_slots(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:
+    require_choice("model.crossover", crossover, CROSSOVERS)
+    return {
+        "crossover": CROSSOVERS[crossover](setting.prior, setting.is_complex),
+        "gains": LearnedGains,
+        "count": setting.count if count else None,
+        **_matrices(setting, learn_A, learn_B, normalised=False),
+    }
+
+
+def vampire(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> Layer:
+    return Vampire(**_site_slots(setting, learn_A, learn_B, crossover, count))
+
+
+def seq_vampire(
+    setting: Setting,
+    learn_A: bool,
+    learn_B: bool,
+    crossover: str,
+    count: bool,
+    schedule: str,
+    subset: int | None,
+    choice: str,
+) -> Layer:
+    slots = _site_slots(setting, learn_A, learn_B, crossover, count)
+    return SequentialVampire(schedule=Schedule(schedule, subset, choice), refresh=True, **slots)
+
+
+def lvamp(setting: Setting) -> Layer:
+    return Vamp(setting.prior, gains=LearnedGains)
+
+
+def lamp(setting: Setting, ridge: float) -> Layer:
+    return Amp(setting.prior, _delta(setting, True, setting.N, setting.M), _ridge(ridge), LearnedGains)
+
+
+def lista(setting: Setting, ridge: float) -> Layer:
+    B, S = _delta(setting, True, setting.N, setting.M), _delta(setting, True, setting.N, setting.N)
+    return Ista(B=B, B_start=_ridge(ridge), S=S, gains=LearnedGains)
+
+
+def alista(setting: Setting, position: int, trusted_step: float, trusted_max: float) -> Layer:
+    trusted = min(trusted_step * (position + 1), trusted_max, 1.0)
+    return Ista(trusted=trusted, B_start=Ridge(1e-6).requires_grad_(False), gains=LearnedGains)
+
+
+class Model(NamedTuple):
+    build: Callable[..., Layer]
+    baselines: tuple[str, ...]  # what reports show beside it; the first is its classical solver
+
+
+MODELS = {
+    "lamp_sbl": Model(lamp_sbl, ("amp_sbl", "save_sbl", "vamp")),
+    "lamp_sbl_paper": Model(lamp_sbl_paper, ("amp_sbl", "save_sbl")),
+    "vamp_sbl": Model(vamp_sbl, ("uamp_sbl", "vamp", "omp")),
+    "exact_sbl": Model(exact_sbl, ("mackay_sbl", "em_sbl", "omp")),
+    "vampire": Model(vampire, ("vampire", "vamp", "seq_vampire")),
+    "seq_vampire": Model(seq_vampire, ("seq_vampire", "vamp", "vampire")),
+    "lvamp": Model(lvamp, ("vamp",)),
+    "lamp": Model(lamp, ("amp", "vamp")),
+    "lista": Model(lista, ("ista", "fista")),
+    "alista": Model(alista, ("ista", "fista")),
+}
+CUSTOM = "custom"
+
+
+def baselines(model: dict[str, Any]) -> tuple[str, ...]:
+    return MODELS[model["name"]].baselines if model["name"] in MODELS else ("uamp_sbl", "vamp")
+
+
+def build_layers(
+    model: dict[str, Any], depth: int, setting: Setting, custom: Callable[[], Layer] | None = None
+) -> list[Layer]:
+    """The distinct layers of a network: one if it is tied. `tied_matrices` shares A_t and B_t but not the scalars."""
+    options = dict(model)
+    name, tied, tied_matrices = options.pop("name"), options.pop("tied"), options.pop("tied_matrices", False)
+    require(isinstance(tied, bool) and isinstance(tied_matrices, bool), "model.tied must be true or false")
+    with torch.random.fork_rng(devices=[]):  # a user's layer may draw its first weights from the global generator
+        torch.default_generator.manual_seed(0)
+        layers = [
+            custom() if custom else _build_layer(name, options, setting, position)
+            for position in range(1 if tied else depth)
+        ]
+    require(isinstance(layers[0], Layer), f"a model must build an unfold.Layer, not {type(layers[0]).__name__}")
+    if tied_matrices:
+        for layer in layers[1:]:
+            for slot, module in layers[0].named_children():
+                if isinstance(module, Delta | Ridge):
+                    setattr(layer, slot, module)
+    return layers
+
+
+def _build_layer(name: str, options: dict[str, Any], setting: Setting, position: int) -> Layer:
+    require_choice("model", name, MODELS)
+    parameters = dict(inspect.signature(MODELS[name].build).parameters)
+    given = {"setting": setting, **({"position": position} if "position" in parameters else {})}
+    for key, value in options.items():
+        require_choice(f"option of model {name}:", key, [key for key in parameters if key not in given])
+        kind = parameters[key].annotation
+        fits = isinstance(value, int | float if kind is float else kind) and (kind is str or (value or 0) >= 0)
+        require(fits, f"model.{key} cannot be {value!r}")
+    return MODELS[name].build(**given, **options)

@@ -1,0 +1,147 @@
+"""Sources of signals. Each gives (count, snapshots, N) on the generator's device."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unfold.config import ProblemConfig
+from unfold.errors import InputError, require
+from unfold.inputs import as_tensor, require_finite
+from unfold.priors import Prior
+from unfold.problems.matrices import gaussian
+from unfold.problems.seeds import TEST, TRAIN, VALIDATION
+
+
+class Signals:
+    """`sparse` sources draw the coefficients from a known prior; the others draw the signal itself."""
+
+    sparse = False
+    capturable = True  # in a CUDA graph
+    fingerprint = ""  # of outside data, to notice a change
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        raise NotImplementedError
+
+
+class FromPrior(Signals):
+    sparse = True
+
+    def __init__(self, prior: Prior, count: int | None) -> None:
+        self.prior, self.count = prior, count
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        return self.prior.sample(shape, dtype, generator, self.count)
+
+
+class Sources(Signals):
+    """`count` Gaussian sources on a grid of angles from -90 degrees, within 60 of broadside and at least 4 apart."""
+
+    sparse = True
+
+    def __init__(self, count: int, N: int) -> None:
+        self.count, self.gap, self.first = count, math.ceil(4 * N / 180), math.ceil(30 * N / 180)
+        self.room = 150 * N // 180 - self.first + 1 - (count - 1) * (self.gap - 1)
+        require(self.room >= count, f"{count} sources do not fit 4 degrees apart: lower problem.activity")
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        lots = torch.rand(shape[0], 1, self.room, generator=generator, device=generator.device)
+        spacing = (self.gap - 1) * torch.arange(self.count, device=lots.device)
+        places = self.first + lots.topk(self.count).indices.sort().values + spacing
+        return gaussian(shape, dtype, generator) * lots.new_zeros(shape[0], 1, shape[2]).scatter_(-1, places, 1.0)
+
+
+class Multipath(Signals):
+    """Channels of 3 to 12 paths between uniform linear arrays, off any grid, path i weaker by exp(-0.2 i).
+
+    Snapshots share the directions and have gains of their own.
+    """
+
+    def __init__(self, antennas: tuple[int, ...]) -> None:
+        self.antennas = antennas
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        count, device = shape[0], generator.device
+        path = torch.arange(12, device=device)
+        present = path < torch.randint(3, 13, (count, 1, 1), generator=generator, device=device)
+        gains = gaussian((count, shape[1], 12), dtype, generator) * torch.exp(-0.2 * path) * present
+        responses = gains.new_ones(count, 12, 1)
+        for length in self.antennas:
+            frequency = 2 * math.pi * torch.rand(count, 12, 1, generator=generator, device=device)
+            phases = torch.exp(1j * frequency * torch.arange(length, device=device))
+            responses = (responses.unsqueeze(-1) * phases.unsqueeze(-2)).flatten(2)
+        return gains @ responses
+
+
+class Examples(Signals):
+    """The user's examples (count, snapshots, N). The last ones are held out: first for validation, then for testing."""
+
+    def __init__(self, examples: Tensor, validation: int | None, test: int | None) -> None:
+        total = len(examples)
+        test = test or max(1, total // 5)
+        validation = validation or max(1, (total - test) // 8)
+        held_out = f"{validation} for validation and {test} for testing"
+        require(total > validation + test, f"{total} examples leave none for training beside {held_out}")
+        self.splits = dict(
+            zip((TRAIN, VALIDATION, TEST), examples.split([total - validation - test, validation, test]))
+        )
+        self.fingerprint = hashlib.sha256(examples.contiguous().numpy()).hexdigest()
+        self._on_device: dict[tuple, Tensor] = {}
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        key = (stream if stream in self.splits else TRAIN, generator.device, dtype)
+        if key not in self._on_device:
+            self._on_device[key] = self.splits[key[0]].to(generator.device, dtype)
+        examples = self._on_device[key]
+        if stream == TRAIN:
+            return examples[torch.randint(len(examples), shape[:1], generator=generator, device=generator.device)]
+        first = torch.randint(len(examples), (1,), generator=generator, device=generator.device)
+        return examples[(first + torch.arange(shape[0], device=first.device)) % len(examples)]  # each equally often
+
+
+class FromPython(Signals):
+    """The user's function `(count, generator) -> signals`, or their iterator over batches of any size."""
+
+    capturable = False
+
+    def __init__(self, source: Callable[[int, torch.Generator], Any] | Iterator[Any]) -> None:
+        self.source, self.left_over = source, torch.zeros(0)
+
+    def _batch(self, count: int, generator: torch.Generator) -> Tensor:
+        batch = self.source(count, generator) if callable(self.source) else next(self.source, None)
+        require(batch is not None, "the signal generator ran out of batches: it must yield them endlessly")
+        signals = as_tensor(batch, "a generated batch")
+        require(signals.dim() > 1 and len(signals), f"a batch must be (count, N), not {tuple(signals.shape)}")
+        require_finite(signals, "a generated batch")
+        return signals
+
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+        signals = self.left_over.to(generator.device, dtype).reshape(-1, *shape[1:])
+        while len(signals) < shape[0]:
+            batch = self._batch(shape[0] - len(signals), generator)
+            require(dtype.is_complex or not batch.is_complex(), "the generated signals are complex: set complex=True")
+            size = batch[0].numel()
+            require(size == shape[1] * shape[2], f"a generated signal has {size} entries, but N is {shape[2]}")
+            signals = torch.cat([signals, batch.to(generator.device, dtype).reshape(-1, *shape[1:])])
+        self.left_over = signals[: 0 if callable(self.source) else len(signals)][shape[0] :]
+        return signals[: shape[0]]
+
+
+def examples_first(array: Tensor, config: ProblemConfig, size: int | None) -> Tensor:
+    """The array with its examples along the first axis. `size`, the entries of one example, tells which that is."""
+    shape, axis = tuple(array.shape), config.signal_axis
+    require(array.dim() > 1, f"the signals are one vector {shape}, but several examples are needed")
+    if axis is None:
+        size = size or config.snapshots * (math.prod(config.shape) if config.shape else config.n)
+        axes = [axis for axis, length in enumerate(shape) if array.numel() == size * length]
+        if len(axes) != 1:
+            reason = f"{'several axes fit' if axes else 'no axis fits'} examples of {size} entries"
+            raise InputError(f"the signals are {shape} and {reason}: name the axis of examples in problem.signal_axis")
+        axis = axes[0]
+    require(
+        -array.dim() <= axis < array.dim(), f"problem.signal_axis={axis} is not an axis of signals that are {shape}"
+    )
+    return array.movedim(axis, 0)

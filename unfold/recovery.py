@@ -1,0 +1,175 @@
+"""`recover`: from users' arrays to a result of the same kind."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold import pretrained
+from unfold.driver import Solution, iterate
+from unfold.errors import require
+from unfold.inputs import as_batch, as_tensor, chunk_size, pick_device, require_finite, working_dtype
+from unfold.layers.base import Layer
+from unfold.layers.schedules import Schedule
+from unfold.limits import require_memory
+from unfold.matrix import Matrix
+from unfold.measurement import Measurement
+from unfold.methods import solver
+from unfold.network import Network
+
+REMEMBERED_ENTRIES = 2**24  # the last matrix is kept, with its SVD, if it is no larger
+_last_matrix: Matrix | None = None
+
+
+class Result(NamedTuple):
+    """NumPy arrays if y was one, and tensors if y was a tensor. `...` are y's leading axes."""
+
+    x: Any  # (..., N)
+    x_var: Any  # like x: its posterior variance, or None if the method has none
+    noise_var: Any  # (...): as estimated or given, or None
+    iterations: Any  # (...)
+    ok: Any  # (...): False where the answer should not be trusted
+
+
+@torch.no_grad()
+def recover(
+    A: Any,
+    y: Any,
+    method: str | Network | Layer | None = None,
+    *,
+    iterations: int | None = None,
+    noise_var: Any = None,
+    joint: bool = False,
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> Result:
+    """Estimate a sparse x from y = A x + w.
+
+    y is (..., M), or (..., snapshots, M) if `joint`, where the snapshots share one support. A is (M, N), or
+    (..., M, N) with a matrix per vector. `noise_var` is a number, or one per vector.
+
+    `method` is the name of an untrained solver, which takes the `options`; a trained network; or your own layer. By
+    default the pretrained networks are used. `iterations` runs exactly so many; without it each vector stops by its
+    own rule. The work is done on `device`, by default y's, and the result is on y's device and in its precision.
+    """
+    wants_numpy = not isinstance(y, Tensor)
+    A, y = as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
+    require(A.dim() >= 2 and min(A.shape[-2:]) > 0, f"A must be (M, N) or (..., M, N), but it is {tuple(A.shape)}")
+    (M, N), lead = A.shape[-2:], y.shape[: -1 - joint]
+    batch = as_batch(y, M, joint)
+    which_matrix = _per_vector(torch.arange(math.prod(A.shape[:-2])).reshape(A.shape[:-2]), lead, "the matrices in A")
+    matrices = A.reshape(-1, M, N)
+    whole = isinstance(iterations, int) or hasattr(iterations, "__index__")
+    require(iterations is None or (whole and iterations > 0), f"iterations must be 1 or more, not {iterations}")
+    device = y.device if device is None else pick_device(device)
+
+    prior = options.get("prior")
+    is_complex = getattr(prior, "is_complex", False) or (isinstance(method, Network) and method.setting.is_complex)
+    dtype = working_dtype(y, A, is_complex)
+    if noise_var is None and isinstance(method, Network) and method.layer(0).needs_noise_var:
+        noise_var = method.setting.noise_var
+    solve, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
+    cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N)) * dtype.itemsize + 16 * batch.shape[
+        1
+    ] * N * dtype.itemsize
+    size = chunk_size(cost, device, f"one vector of a {M}x{N} problem with this method")
+    require_memory(
+        2 * len(batch) * batch.shape[1] * N * dtype.itemsize, f"the result for {len(batch)} vectors", y.device
+    )
+    require_finite(A, "A")
+    require_finite(y, "y")
+    noise = None
+    if noise_var is not None:
+        noise = _per_vector(as_tensor(noise_var, "noise_var"), lead, "noise_var")
+        require(not noise.is_complex() and ((noise >= 0) & noise.isfinite()).all(), "noise_var must be 0 or more")
+        noise = noise.to(device, torch.float64).reshape(-1, 1, 1)
+    shared = _remembered(matrices.to(device, dtype)) if len(matrices) == 1 else None
+    require(shared is None or shared.A.any(), "A is all zeros")
+
+    real, shape = dtype.to_real(), (len(batch), batch.shape[1], N)
+    like = [(shape, dtype), (shape, real), *(((len(batch), 1, 1), kind) for kind in (real, torch.long, torch.bool))]
+    outputs: list[Any] = [torch.empty(sizes, dtype=kind, device=y.device) for sizes, kind in like]
+    for first in range(0, len(batch), size):
+        rows = slice(first, first + size)
+        matrix = shared or Matrix(_take(matrices, which_matrix, rows).to(device, dtype))
+        chunk_noise = noise if noise is None or len(noise) == 1 else noise[rows]
+        for position, part in enumerate(solve(Measurement(batch[rows].to(device, dtype), matrix, chunk_noise))):
+            if part is None:
+                outputs[position] = None
+            else:
+                outputs[position][rows] = part
+    shapes = [(*y.shape[:-1], N)] * 2 + [lead] * 3
+    outputs = [None if part is None else part.reshape(shape) for part, shape in zip(outputs, shapes)]
+    return Result(*(part.numpy() if wants_numpy and part is not None else part for part in outputs))
+
+
+def _choose(
+    method: str | Network | Layer | None,
+    iterations: int | None,
+    noise_known: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    M: int,
+    N: int,
+    options: dict[str, Any],
+) -> tuple[Callable[[Measurement], Solution], int]:
+    """The function that solves a chunk, and the numbers it holds per vector."""
+    require(isinstance(method, str) or not options, f"{', '.join(options)} can only be given with a named method")
+    if method is None:
+        return lambda chunk: pretrained.solve(chunk, iterations), Layer().workspace(M, N)
+    layer_at: Callable[[int], Layer]
+    if isinstance(method, Network):
+        require(method.dictionary is None, "this network has its own dictionary: call it as net(y)")
+        require(not method.bound_to_matrix, "this network's A_t and B_t belong to its own matrix: call it as net(y)")
+        require(
+            not method.bound_to_grid or method.setting.N == N, f"this network's M-step needs N = {method.setting.N}"
+        )
+        iterations = method.checked_depth(iterations)
+        layer_at = method.on(device).layer
+    else:
+        layer = (method if isinstance(method, Layer) else solver(method, dtype.is_complex, **options)).to(device)
+        layer_at = lambda _: layer  # noqa: E731
+    first = layer_at(0)
+    fixed_size = method == "omp" and iterations is not None  # told how many atoms to take, OMP needs no noise level
+    require(noise_known or fixed_size or not first.needs_noise_var, f"{_name(method)} needs noise_var")
+    if (updates := options.get("inner_iterations")) is not None:
+        require(iterations is None, "give iterations or inner_iterations, not both")
+        require(isinstance(updates, int) and updates > 0, f"inner_iterations must be 1 or more, not {updates}")
+        assert isinstance(first.schedule, Schedule)
+        iterations = math.ceil(updates / first.schedule.length(N))
+    elif isinstance(schedule := getattr(first, "schedule", None), Schedule) and schedule.length(N) < N:
+        iterations = iterations or math.ceil(6 * N / schedule.length(N))  # a few updates can leave x as it was
+    limit = int(iterations or first.max_iterations)
+    return lambda chunk: iterate(layer_at, first.prepare(chunk), limit, iterations is not None), first.workspace(M, N)
+
+
+def _name(method: object) -> str:
+    return method if isinstance(method, str) else type(method).__name__
+
+
+def _per_vector(values: Tensor, lead: torch.Size, what: str) -> Tensor:
+    """One value for all vectors, or one for each, flattened."""
+    if values.numel() == 1:
+        return values.reshape(1)
+    fits = values.dim() <= len(lead) and all(a in (1, b) for a, b in zip(values.shape[::-1], lead[::-1]))
+    require(fits, f"{what} must match y's vectors, which are {tuple(lead)}, but they are {tuple(values.shape)}")
+    return values.expand(lead).flatten()
+
+
+def _take(matrices: Tensor, which: Tensor, rows: slice) -> Tensor:
+    return matrices[rows] if len(which) == len(matrices) else matrices[which[rows].to(matrices.device)]
+
+
+def _remembered(A: Tensor) -> Matrix:
+    """The last call's matrix if this one equals it, so that its SVD is not repeated."""
+    global _last_matrix
+    last = _last_matrix
+    if last is not None and (last.A.dtype, last.A.device) == (A.dtype, A.device) and torch.equal(last.A, A):
+        return last
+    if A.numel() > REMEMBERED_ENTRIES:
+        return Matrix(A)
+    with torch.inference_mode(False):
+        _last_matrix = matrix = Matrix(A.clone(memory_format=torch.contiguous_format))
+    return matrix

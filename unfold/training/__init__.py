@@ -1,0 +1,1 @@
+"""Layer-wise and joint training. Only `loop` imports Lightning."""

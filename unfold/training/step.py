@@ -1,0 +1,102 @@
+"""One training step, from drawing the data to Adam's update, with nothing in it that waits for the host."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from unfold.config import TrainingConfig
+from unfold.fast.compilation import can_compile
+from unfold.fast.graphs import capture
+from unfold.layers.slots import Delta
+from unfold.network import Network
+from unfold.problems.problem import Source
+from unfold.training.stages import Stage, errors, loss_of
+
+WARM_UP_STEPS = 10
+COMPILE_FROM_STEPS = 20_000  # on a GPU, compiling takes about as long as it saves over a stage of this length
+
+
+class Step:
+    """The step of one stage. On one GPU it is captured as a CUDA graph; `average` joins the gradients of several."""
+
+    def __init__(
+        self,
+        network: Network,
+        problem: Source,
+        stage: Stage,
+        config: TrainingConfig,
+        average: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self.network, self.problem, self.stage, self.config, self.average = network, problem, stage, config, average
+        device = network.device
+        self.generator = torch.Generator(device)
+        self.clock = torch.zeros((), device=device)  # steps taken in this stage
+        self.skip = torch.zeros((), device=device)  # 1 keeps a step from the weights
+        self.rehearsing = torch.zeros((), device=device)
+
+        matrices = {module.delta for module in network.modules() if isinstance(module, Delta)}
+        self.rates = [config.lr * stage.lr_scale, config.matrix_lr * stage.lr_scale]
+        groups = [
+            {"params": [p for p in stage.parameters if (p in matrices) == wanted], "lr": torch.zeros((), device=device)}
+            for wanted in (False, True)
+        ]
+        on_gpu = device.type == "cuda"
+        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True, capturable=on_gpu)
+        self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]  # the flag that loss scaling skips steps by
+
+        worthwhile = on_gpu and stage.steps >= COMPILE_FROM_STEPS and not network.setting.is_complex
+        compiled = config.compile if config.compile is not None else worthwhile and can_compile(device)
+        self.call = torch.compile(_call, dynamic=False) if compiled else _call
+        self.graphed = on_gpu and config.cuda_graph and problem.capturable and average is None
+        self.run: Callable[[], Tensor] | None = None
+
+    def restore(self, state: dict) -> None:
+        """Take up Adam's moments from a stopped run."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        for index, moments in state.items():
+            self.optimizer.state[parameters[index]] = {k: v.to(self.clock.device) for k, v in moments.items()}
+
+    def take(self, count: int, first: int, seed: int) -> Tensor:
+        """`count` steps, the first being number `first` of the stage. Returns the last loss."""
+        if self.run is None:
+            self.rehearsing.fill_(1)
+            self.run = capture(self.step, self.generator) if self.graphed else self.step
+            self.rehearsing.fill_(0)
+        self.clock.fill_(first)
+        self.generator.manual_seed(seed)
+        for _ in range(count):
+            loss = self.run()
+        return loss
+
+    def step(self) -> Tensor:
+        stage, config = self.stage, self.config
+        batch = self.problem.draw(math.ceil(config.batch_size / config.devices), self.generator)
+        loss = loss_of(errors(self.network, batch, stage.depth, stage.first_output, self.call), stage, config.loss)
+        if not loss.requires_grad:  # no parameter reaches the output, as in a first layer that has no M-step yet
+            return loss
+        found = zip(stage.parameters, torch.autograd.grad(loss, stage.parameters, allow_unused=True))
+        gradients = {parameter: gradient.contiguous() for parameter, gradient in found if gradient is not None}
+        loss = loss.detach()
+        if self.average is not None:
+            flat = self.average(nn.utils.parameters_to_vector([loss.float(), *gradients.values()]))
+            loss, *parts = flat.split([1, *(parameter.numel() for parameter in gradients)])
+            gradients = {parameter: part.view_as(parameter) for parameter, part in zip(gradients, parts)}
+        for parameter in stage.parameters:
+            parameter.grad = gradients.get(parameter)
+
+        norm = nn.utils.clip_grad_norm_(list(gradients), 1.0)
+        self.skip.copy_(~(norm + loss.sum()).isfinite() | (self.rehearsing > 0))
+        self.clock += 1
+        schedule = (self.clock / WARM_UP_STEPS).clamp_max(1) * torch.cos(
+            (self.clock - 1) * (math.pi / 2 / stage.steps)
+        ) ** 2
+        for group, rate in zip(self.optimizer.param_groups, self.rates):
+            torch.mul(schedule, rate, out=group["lr"])
+        self.optimizer.step()
+        return loss
+
+
+def _call(layer: nn.Module, state: tuple, measurement: tuple) -> tuple:
+    return layer(state, measurement)

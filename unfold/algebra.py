@@ -48,6 +48,13 @@ def times(A: Tensor, x: Tensor) -> Tensor:
     return x @ (A[0] if A.shape[0] == 1 else A).mT
 
 
+def weighted_sums(weights: Tensor, value: Tensor) -> Tensor:
+    """`times` for a few rows of weights. A compiler fuses sums with their neighbours, but not matrix products."""
+    if torch.compiler.is_compiling():
+        return torch.cat([total(row * value) for row in weights.split(1, 1)], -1)
+    return times(weights, value)
+
+
 def wide(z: Tensor) -> Tensor:
     """z in double precision."""
     return z.to(torch.promote_types(z.dtype, torch.float64))

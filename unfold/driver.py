@@ -12,7 +12,7 @@ from unfold.measurement import Measurement
 
 
 class Solution(NamedTuple):
-    """In the user's units, one row per vector."""
+    """One row per vector."""
 
     x: Tensor
     x_var: Tensor | None  # (batch, 1, N)
@@ -24,9 +24,9 @@ class Solution(NamedTuple):
 def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
     """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.
 
-    A vector is `ok` if it stayed finite, fits y better than twice zero's misfit and, unless `exact`, settled.
+    The solution is in the layers' units, and `ok` where the vector settled or, if `exact`, everywhere.
     """
-    layer, batch, whole = layer_at(0), len(measurement.y), measurement
+    layer, batch = layer_at(0), len(measurement.y)
     state = layer.init(measurement)
     rows = torch.arange(batch, device=measurement.y.device)  # of the vectors still in `state`
     waiting = torch.ones_like(rows, dtype=torch.bool)
@@ -52,9 +52,9 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
             state, measurement, rows, waiting = rows_of(state, kept), measurement.rows(kept), rows[kept], waiting[kept]
 
     if len(parts) == 1:
-        return _in_user_units(parts[0], whole)
+        return parts[0]
     order = torch.cat(places).argsort()
-    return _in_user_units(Solution(*(None if f[0] is None else torch.cat(f)[order] for f in zip(*parts))), whole)  # type: ignore[arg-type]
+    return Solution(*(None if f[0] is None else torch.cat(f)[order] for f in zip(*parts)))  # type: ignore[arg-type]
 
 
 def _snapshot(
@@ -68,7 +68,8 @@ def _snapshot(
     return Solution(state.x[pick], x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
 
 
-def _in_user_units(solution: Solution, measurement: Measurement) -> Solution:
+def in_user_units(solution: Solution, measurement: Measurement) -> Solution:
+    """A vector that explains y far worse than zero does has diverged, and is not `ok`. If not finite, it becomes 0."""
     x, x_var, noise_var, iterations, ok = solution
     misfit = norm2(measurement.residual(x))
     ok = ok & (misfit <= 2 * norm2(measurement.y) + 1e-10)

@@ -63,8 +63,9 @@ class Matrix:
 
     @once
     def to(self, dtype: torch.dtype) -> "Matrix":
-        """The user's matrix in another precision."""
-        return self if dtype == self.A.dtype else Matrix(self.A.to(dtype))
+        if dtype == self.A.dtype:
+            return self
+        return Matrix(self.A.to(dtype), self.unit, self.row_weight.to(dtype.to_real()))
 
     @once
     def adjoint(self) -> Tensor:
@@ -122,8 +123,13 @@ class Matrix:
 
     @once
     def coherence(self) -> Tensor:
-        """The largest |cosine| between two columns, as (1 or batch,)."""
-        A = self.normalised(True).A
+        """The largest |cosine| between two columns of a rotated matrix, as (1 or batch,).
+
+        The strongest direction is left out: a mean that all columns share makes them alike, but does no harm.
+        """
+        strongest = self.row_energy().argmax(-1, keepdim=True)
+        A = self.A * (torch.arange(self.M, device=self.A.device).view(-1, 1) != strongest)
+        A = A * (abs2(A).sum(1, keepdim=True) + 1e-12).rsqrt()
         largest = self.row_weight.new_zeros(len(A))
         for first in range(0, self.N, 512):
             block = A[..., first : first + 512]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, nonzero, norm2, rows_of, times, total, wide
+from unfold.algebra import abs2, energy, nonzero, norm2, rows_of, times, total, wide
 from unfold.dictionary import Dictionary
 from unfold.matrix import Matrix
 
@@ -76,7 +76,7 @@ class Measurement(NamedTuple):
         squares = measurement.matrix.row_energy()
         weight = (squares > 0) / (squares + 0.01 * self.matrix.N / measurement.matrix.rank().clamp_min(1))
         weight = weight / nonzero(total(weight * squares))
-        return measurement.divided(times(weight, abs2(measurement.y)).mean(1, keepdim=True).sqrt())
+        return measurement.divided(total(weight * energy(measurement.y)).sqrt())
 
     def coefficients(self, x: Tensor) -> Tensor:
         """A layer's x in the user's units."""

@@ -34,7 +34,7 @@ class Setting(NamedTuple):
     fixed_matrix: bool  # only then can A_t and B_t be learned
     entry: float  # the RMS entry of the matrix
     prior: Prior
-    count: int | None  # of non-zeros, if it is the same in every signal
+    non_zeros: int | None  # if their number is the same in every signal
     grid: tuple[int, ...]  # how the N coordinates are laid out
     wraps: bool
     shape: tuple[int, ...]  # of one signal
@@ -93,7 +93,7 @@ def _site_slots(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, 
     return {
         "crossover": CROSSOVERS[crossover](setting.prior, setting.is_complex),
         "gains": LearnedGains,
-        "count": setting.count if count else None,
+        "count": setting.non_zeros if count else None,
         **_matrices(setting, learn_A, learn_B, normalised=False),
     }
 

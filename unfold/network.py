@@ -1,6 +1,7 @@
 """A fixed number of layers: what is trained, stored, compiled and exported."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from unfold.inputs import as_batch, as_tensor, chunk_size, require_finite, worki
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Neighbours, Profile
 from unfold.layers.slots import Delta
+from unfold.limits import require_memory
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
@@ -26,6 +28,8 @@ class Network(nn.Module):
     `A` is the sensing matrix that the layers are given and `true_A` the one that made the data; they differ under a
     mismatch, and are None if every vector had its own. `config` holds the settings of the run.
     """
+
+    _place: Tensor  # follows the network from device to device
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class Network(nn.Module):
         self.A, self.true_A, self.dictionary = A, true_A, dictionary
         self.register_buffer("_place", torch.zeros(0), persistent=False)
         self._matrices: dict[torch.device, tuple[Matrix, Dictionary | None]] = {}
+        self._weights, self._workspace = list(self.parameters()), layers[0].workspace(setting.M, setting.N)
         self._runner = Runner()
         self.register_load_state_dict_post_hook(_forget_traces)
 
@@ -119,24 +124,35 @@ class Network(nn.Module):
         if torch.compiler.is_compiling():
             return self.estimate(batch.to(dtype), depth).reshape(*y.shape[:-1], *setting.shape)
 
-        tracked = torch.is_grad_enabled() and (
-            y.requires_grad or any(p.requires_grad for p in self.layers.parameters())
-        )
-        cost = self.layer(0).workspace(setting.M, setting.N) * batch.shape[1] * dtype.itemsize
-        size = chunk_size(cost, device, f"one vector of a {setting.M}x{setting.N} network")
-        require_finite(y, "y")
-        x = batch.new_empty(*batch.shape[:2], *setting.shape, dtype=dtype)
-        for first in range(0, len(batch), size):
+        # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
+        if not (y.is_cuda and self._runner.always_compile):
+            require_finite(y, "y")
+        tracked = torch.is_grad_enabled() and (y.requires_grad or any(p.requires_grad for p in self._weights))
+        cost = self._workspace * batch.shape[1] * dtype.itemsize
+        size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network")
+
+        def solve(first: int) -> Tensor:
             chunk = batch[first : first + size].to(device, dtype)
-            if tracked:
-                estimate = self.estimate(chunk, depth)
-            else:
-                estimate = self._runner(self.estimate, chunk, depth, remaining=len(batch) - first)
-            x[first : first + size] = estimate.unflatten(-1, setting.shape)
+            return (
+                self.estimate(chunk, depth)
+                if tracked
+                else self._runner(self.estimate, chunk, depth, len(batch) - first)
+            )
+
+        if 0 < len(batch) <= size:
+            x = solve(0).to(y.device)
+        else:
+            require_memory(batch[..., 0].numel() * math.prod(setting.shape) * dtype.itemsize, "the result", y.device)
+            x = batch.new_empty(*batch.shape[:2], math.prod(setting.shape), dtype=dtype)
+            for first in range(0, len(batch), size):
+                x[first : first + size] = solve(first)
         return x.reshape(*y.shape[:-1], *setting.shape)
 
     def compile(self, *args: Any, **options: Any) -> None:
-        """Compile the whole network at its next call, rather than only when a job is long enough to repay that."""
+        """Compile the whole network from its second call on, not only once a job is long enough to repay that.
+
+        On a GPU, y is then not searched for NaN: such a vector's answer is NaN.
+        """
         self._runner = Runner(always_compile=True)
 
     def export(self, path: str | Path) -> None:

@@ -1,14 +1,23 @@
-"""What `recover` does by default."""
+"""What `recover` does by default: the fast layers for every vector, and the exact ones for a second opinion."""
 
+import math
 from functools import cache
 
 import torch
+from torch import Tensor
 
+from unfold.algebra import abs2, degrees, energy, norm2, rows_of, total, wide
 from unfold.checkpoint import load
-from unfold.driver import Solution, iterate
+from unfold.driver import Solution, in_user_units, iterate
+from unfold.inputs import chunk_size
+from unfold.layers import gaussian
 from unfold.measurement import Measurement
 from unfold.network import Network
 from unfold.paths import PRETRAINED
+
+COHERENT = 0.8  # from this cosine between two columns on, one variance for all coordinates misleads
+LARGEST_EXACT = 2**32  # rank^2 N, beyond which an exact layer takes seconds per vector
+DOUBTFUL_ERROR = 0.05  # of the estimated ||x_hat - x||^2 / ||x||^2: -13 dB
 
 
 @cache
@@ -17,6 +26,43 @@ def shipped(name: str, device: torch.device) -> Network:
 
 
 def solve(measurement: Measurement, iterations: int | None) -> Solution:
+    """With `iterations`, exactly so many fast layers. Otherwise each vector stops by its own rule, and gets the exact
+    layers too if it did not settle or its matrix is coherent.
+    """
     fast = shipped("vamp_sbl", measurement.y.device)
-    layer = fast.layer(0)
-    return iterate(fast.layer, layer.prepare(measurement), iterations or layer.max_iterations, iterations is not None)
+    whitened = fast.layer(0).prepare(measurement)
+    solution = iterate(fast.layer, whitened, iterations or fast.layer(0).max_iterations, iterations is not None)
+    Phi = whitened.matrix
+    if iterations is None and Phi.M**2 * Phi.N <= LARGEST_EXACT:
+        rows = (~solution.ok.flatten() | (Phi.coherence() > COHERENT)).nonzero().flatten()
+        size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), rows.device, "the exact layers")
+        for chunk in rows.split(size) if len(rows) else ():
+            better = _second_opinion(whitened.rows(chunk), rows_of(solution, chunk))
+            solution = Solution(*(old.index_copy(0, chunk, new.to(old.dtype)) for old, new in zip(solution, better)))
+    assert solution.x_var is not None
+    confident = total(solution.x_var) <= DOUBTFUL_ERROR * norm2(solution.x)
+    return in_user_units(solution._replace(ok=solution.ok & confident), whitened)
+
+
+def _second_opinion(measurement: Measurement, first: Solution) -> Solution:
+    """The likelier of the `first` answer and the exact layers'."""
+    y = wide(measurement.y)
+    measurement = measurement._replace(y=y, matrix=measurement.matrix.to(y.dtype))
+    exact = shipped("exact_sbl", y.device)
+    second = iterate(exact.layer, measurement, exact.depth, exact=False)
+    keep_first = _description_length(first, measurement) <= _description_length(second, measurement)
+    chosen = Solution(*(torch.where(keep_first, one, other) for one, other in zip(first, second)))
+    return chosen._replace(iterations=first.iterations + second.iterations)
+
+
+def _description_length(solution: Solution, measurement: Measurement) -> Tensor:
+    """-log p(y) under the prior N(0, diag |x|^2), plus the nats that it takes to name x's support."""
+    assert solution.noise_var is not None
+    Phi, prior_var = measurement.matrix, energy(wide(solution.x))
+    factor = gaussian.covariance_factor(Phi.A, prior_var, wide(solution.noise_var))
+    log_determinants = 2 * factor.diagonal(dim1=1, dim2=2).real.log().unsqueeze(1)
+    misfits = energy(gaussian.whiten(factor, measurement.y.mT).mT)
+    size = total(prior_var * abs2(gaussian.whiten(factor, Phi.A)).sum(1, keepdim=True)).clamp(0, Phi.N)
+    naming = math.lgamma(Phi.N + 1) - (size + 1).lgamma() - (Phi.N - size + 1).lgamma()
+    length = degrees(measurement.y) / 2 * total(Phi.row_weight * (log_determinants + misfits)) + naming
+    return length.nan_to_num(math.inf)

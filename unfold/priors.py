@@ -117,8 +117,8 @@ class Prior:
 
         r_var = r_var.double().reshape(-1, 1, 1)
         sources = [(1 - self.activity, 0.0, 0.0), *((self.activity * w, m, v) for w, m, v in self.components)]
-        var = sum(share * self.denoise(m + (r_var + v).sqrt() * nodes, r_var).var for share, m, v in sources)
-        return (var @ weights / weights.sum()).flatten()
+        parts = [share * self.denoise(m + (r_var + v).sqrt() * nodes, r_var).var for share, m, v in sources]
+        return (torch.stack(parts).sum(0) @ weights / weights.sum()).flatten()
 
 
 def gaussian_mixture(weights: Sequence[float], means: Sequence[complex], variances: Sequence[float]) -> Prior:

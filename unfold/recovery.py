@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unfold import pretrained
-from unfold.driver import Solution, iterate
+from unfold.driver import Solution, in_user_units, iterate
 from unfold.errors import require
 from unfold.inputs import as_batch, as_tensor, chunk_size, pick_device, require_finite, working_dtype
 from unfold.layers.base import Layer
@@ -142,7 +142,12 @@ def _choose(
     elif isinstance(schedule := getattr(first, "schedule", None), Schedule) and schedule.length(N) < N:
         iterations = iterations or math.ceil(6 * N / schedule.length(N))  # a few updates can leave x as it was
     limit = int(iterations or first.max_iterations)
-    return lambda chunk: iterate(layer_at, first.prepare(chunk), limit, iterations is not None), first.workspace(M, N)
+
+    def solve(chunk: Measurement) -> Solution:
+        prepared = first.prepare(chunk)
+        return in_user_units(iterate(layer_at, prepared, limit, iterations is not None), prepared)
+
+    return solve, first.workspace(M, N)
 
 
 def _name(method: object) -> str:

@@ -12,9 +12,9 @@ model:
 layers: 24
 training:
   batch_size: 24
-  joint_steps: 3000
-  patience: 3000
+  joint_steps: 2400
+  patience: 2400
   lr: 0.01
-  earlier_weight: 0.04
+  earlier_weight: 0.02
   validate_every: 300
-  validation_size: 6400
+  validation_size: 3200

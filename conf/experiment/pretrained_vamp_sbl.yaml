@@ -5,14 +5,14 @@ defaults:
   - override /model: vamp_sbl
 model:
   tied: true
-  hidden: 48
-layers: 16
+  hidden: 64
+layers: 20
 training:
   batch_size: 64
   steps: 0
-  joint_steps: 6000
-  patience: 6000
+  joint_steps: 5000
+  patience: 5000
   lr: 0.01
-  earlier_weight: 0.15
+  earlier_weight: 0.12
   validate_every: 500
   validation_size: 9600

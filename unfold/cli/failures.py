@@ -10,10 +10,10 @@ from unfold.errors import InputError
 
 
 @contextmanager
-def one_line_errors(*others: type[Exception]) -> Iterator[None]:
+def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, OSError, MemoryError, torch.OutOfMemoryError, *others) as error:
+    except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -63,7 +63,7 @@ def _by_iteration(points: list[Point]) -> Figure:
         for index, record in enumerate(point.records):
             intervals, iterations = record.intervals(metric), record.contender.iterations
             if len(iterations) == 1:
-                axes.axhline(intervals[0].value, label=record.contender.label, **_style(index, record) | {"marker": ""})
+                axes.axhline(intervals[0].value, label=record.contender.label, **_style(index, record, False))
             else:
                 _band(axes, iterations, intervals, index, record)
         if point.state_evolution and metric == "nmse_db":
@@ -116,7 +116,7 @@ def _detection(point: Point) -> Figure:
     for index, record in enumerate(point.records):
         if record.detection is not None and not record.contender.is_bound:
             curve = record.detection.curve(record.stop)
-            axes.plot(*curve, label=record.contender.label, **_style(index, record) | {"marker": ""})
+            axes.plot(*curve, label=record.contender.label, **_style(index, record, False))
     axes.set(xscale="log", yscale="log", xlabel="false-alarm rate", ylabel="miss rate")
     axes.grid(alpha=0.3)
     return _with_legend(figure)
@@ -130,7 +130,7 @@ def _spectrum(point: Point) -> Figure:
     for index, record in enumerate(point.records):
         if not record.contender.is_bound:
             power = 10 * (energy(record.first_estimates[record.stop][None]).flatten() + 1e-9).log10()
-            axes.plot(angles, power, label=record.contender.label, **_style(index, record) | {"marker": ""})
+            axes.plot(angles, power, label=record.contender.label, **_style(index, record, False))
     axes.plot(angles[truth > 0], 10 * truth[truth > 0].log10(), "kx", label="true sources")
     axes.set(xlabel="angle (degrees)", ylabel="power (dB)", ylim=(-60, None))
     axes.grid(alpha=0.3)
@@ -144,10 +144,11 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def _style(index: int, record: Record | None = None) -> dict[str, Any]:
+def _style(index: int, record: Record | None = None, marked: bool = True) -> dict[str, Any]:
     if record is not None and record.contender.is_bound:
         return {"color": "black", "linestyle": "--", "linewidth": 1}
-    return {"color": COLOURS[index % 10], "marker": MARKERS[index % 10], "markersize": 3.5, "linewidth": 1.3}
+    marker = MARKERS[index % 10] if marked else ""
+    return {"color": COLOURS[index % 10], "marker": marker, "markersize": 3.5, "linewidth": 1.3}
 
 
 def _band(axes: Axes, places: Sequence[float], intervals: list[Interval], index: int, record: Record) -> None:

@@ -39,10 +39,10 @@ def symbol_errors(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
     """Each entry goes to the nearest symbol. If the number of non-zeros is known, the largest so many are those."""
     assert estimate.x is not None and batch.x is not None
     x, truth = estimate.x.nan_to_num(), batch.x
-    if setting.count is None:
+    if setting.non_zeros is None:
         symbols, missed = truth.new_tensor([0, *setting.prior.means]), 0
     else:
-        places = energy(x).topk(setting.count).indices.expand(-1, x.shape[1], -1)
+        places = energy(x).topk(setting.non_zeros).indices.expand(-1, x.shape[1], -1)
         x, truth, symbols = x.gather(-1, places), truth.gather(-1, places), truth.new_tensor(setting.prior.means)
         missed = (batch.x != 0).sum((1, 2)) - (truth != 0).sum((1, 2))  # type: ignore[assignment]
     decided = symbols[abs2(x.unsqueeze(-1) - symbols).argmin(-1)]

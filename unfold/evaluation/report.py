@@ -129,7 +129,7 @@ def terminal_table(point: Point, target_db: float | None) -> str:
     """Each method at a few iterations and at its stopping point, with what it costs to reach the target."""
     metrics, summary = point.reference.metrics, _summary(point, target_db)
     every = sorted({iteration for record in point.records for iteration in record.contender.iterations} - {0})
-    shown = [iteration for iteration in (1, 2, 3, 5, 10, 20) if iteration in every]
+    shown: list[int] = [iteration for iteration in (1, 2, 3, 5, 10, 20) if iteration in every]
     shown = shown if 1 in shown and 2 in shown else [t for t in (25, 50, 100, 200, 300, 400) if t in every]
     table = []
     for record in point.records:

@@ -115,7 +115,7 @@ class LearnedStep(nn.Module):
             (total(share) / Phi.N + 1e-3).log() / 2 + 1,
             (Phi.measurements() / Phi.N).log().clamp_max(1),
             2 / fit.age,
-            (fit.age / 10).clamp_max(3) - 1,
+            (fit.age / 10).clamp_max(2) - 1,
             one * (1 - degrees(state.x) ** -0.5) * 2,
             one * (measurement.noise_var is not None),
         ]

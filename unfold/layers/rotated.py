@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, times
+from unfold.algebra import energy, times, weighted_sums
 from unfold.matrix import Matrix
 
 
@@ -18,7 +18,7 @@ def lmmse(p: Tensor, p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Ma
     The last form does not cancel when the noise is tiny.
     """
     d = (Phi.row_energy() + noise_var / p_var).reciprocal()
-    _, passed, spread = times(Phi.row_sums(), d).split(1, -1)
+    _, passed, spread = weighted_sums(Phi.row_sums(), d).split(1, -1)
     passed = passed.clamp_min(1e-30)
     r = p + times(Phi.adjoint(), d * (Phi.N / passed) * residual)
     return r, (p_var * (Phi.N - Phi.rank()) + noise_var * spread) / passed
@@ -27,6 +27,6 @@ def lmmse(p: Tensor, p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Ma
 def misfits(p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Matrix) -> tuple[Tensor, Tensor]:
     """The factors by which the residual asks `noise_var` and `p_var` to grow. Both are 1 at the evidence's maximum."""
     precision = torch.addcmul(noise_var, p_var, Phi.row_energy()).reciprocal()
-    seen = times(Phi.row_sums(), energy(precision * residual))
-    noise_misfit, prior_misfit, _ = (seen / times(Phi.row_sums(), precision)).clamp(1e-6, 1e6).split(1, -1)
+    seen = weighted_sums(Phi.row_sums(), energy(precision * residual))
+    noise_misfit, prior_misfit, _ = (seen / weighted_sums(Phi.row_sums(), precision)).clamp(1e-6, 1e6).split(1, -1)
     return noise_misfit, prior_misfit

@@ -106,7 +106,7 @@ class Mixture(Source):
         elif family == "mean":
             A = A + rng.uniform(0, 3)
         elif family == "sparse":
-            A = torch.zeros(M, N).scatter_(0, A.real.topk(min(M // 2, rng.integers(3, 9)), 0).indices, 1.0)
+            A = torch.zeros(M, N).scatter_(0, A.real.topk(min(M // 2, int(rng.integers(3, 9))), 0).indices, 1.0)
         elif family == "blur":
             width = rng.uniform(0.5, 2.2) if self.config.matrix == "coherent" else rng.uniform(0.5, 0.9) * ratio
             A = torch.exp(-((torch.arange(M)[:, None] * N / M - place) ** 2) / (2 * width**2))

@@ -150,7 +150,7 @@ class Problem(Source):
             fixed_matrix=not config.redraw,
             entry=entry,
             prior=prior,
-            count=count if self.sparse else None,
+            non_zeros=count if self.sparse else None,
             grid=grid,
             wraps=config.dictionary in ("dft", "steering"),
             shape=shape,

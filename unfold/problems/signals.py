@@ -88,7 +88,7 @@ class Examples(Signals):
         self.splits = dict(
             zip((TRAIN, VALIDATION, TEST), examples.split([total - validation - test, validation, test]))
         )
-        self.fingerprint = hashlib.sha256(examples.contiguous().numpy()).hexdigest()
+        self.fingerprint = hashlib.sha256(examples.contiguous().numpy().data).hexdigest()
         self._on_device: dict[tuple, Tensor] = {}
 
     def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:

@@ -1,0 +1,95 @@
+"""Default `recover` against the best classical solver on each problem of hard_cases.py, and how well `ok` warns.
+
+    python benchmarks/hard_problems.py [--device cuda] [--seeds 1 2 3] [--cases blur1 dct2x]
+
+Each classical solver gets its best setting, picked on these very vectors. Errors are pooled over the seeds and floored
+at -80 dB. MacKay's solver makes this slow on a CPU; `--cache FOLDER` keeps the classical results between runs.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+from hard_cases import CASES, Draw, draw
+from tabulate import tabulate
+
+import unfold
+
+FLOOR_DB = -80
+
+
+def squared_errors(problem: Draw, x: np.ndarray) -> np.ndarray:
+    return ((x - problem.x) ** 2).sum(1)
+
+
+def oracle_errors(problem: Draw) -> np.ndarray:
+    """The expected error of LMMSE on the true support."""
+    errors = []
+    for x in problem.x:
+        A, power = problem.A[:, x != 0], np.mean(x[x != 0] ** 2) if x.any() else 1
+        squares = np.linalg.eigvalsh(A.T @ A).clip(0)
+        errors.append(np.sum(problem.noise_var / (squares + problem.noise_var / power + 1e-300)))
+    return np.array(errors)
+
+
+def classical_errors(problem: Draw, device: str) -> dict[str, np.ndarray]:
+    settings = {"omp": {"method": "omp", "noise_var": problem.noise_var}}
+    for start in ("data", "columns"):
+        settings |= {
+            f"uamp_sbl {start} {k}": {"method": "uamp_sbl", "start": start, "iterations": k} for k in (50, 300)
+        }
+    settings |= {f"mackay_sbl {k}": {"method": "mackay_sbl", "iterations": k} for k in (20, 60)}
+    results = {name: unfold.recover(problem.A, problem.y, device=device, **own) for name, own in settings.items()}
+    return {name: squared_errors(problem, r.x) for name, r in results.items()} | {"oracle": oracle_errors(problem)}
+
+
+def cached_classical_errors(problem: Draw, device: str, path: Path | None) -> dict[str, np.ndarray]:
+    if path and path.exists():
+        return dict(np.load(path))
+    errors = classical_errors(problem, device)
+    if path:
+        path.parent.mkdir(exist_ok=True)
+        np.savez(path, **errors)
+    return errors
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--cases", nargs="+", default=list(CASES))
+    parser.add_argument("--cache", type=Path)
+    arguments = parser.parse_args()
+
+    rows, gross_ok = [], []
+    for name in arguments.cases:
+        parts, seconds = [], 0.0
+        for seed in arguments.seeds:
+            problem = draw(name, seed)
+            path = arguments.cache and arguments.cache / f"{name}-{seed}.npz"
+            started = time.perf_counter()
+            result = unfold.recover(problem.A.astype("f4"), problem.y.astype("f4"), device=arguments.device)
+            seconds += time.perf_counter() - started
+            energy = ((problem.x if problem.x.any() else problem.y) ** 2).sum(1)
+            own = {"recover": squared_errors(problem, result.x), "energy": energy, "ok": result.ok}
+            parts.append(own | cached_classical_errors(problem, arguments.device, path))
+        pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        ok, energy, oracle = pooled.pop("ok"), pooled.pop("energy"), pooled.pop("oracle")
+        gross = (pooled["recover"] > 0.1 * energy) & (pooled["recover"] > 10 * oracle)
+        gross_ok += list(ok[gross])
+        db = {key: 10 * np.log10(max(e.sum() / energy.sum(), 10 ** (FLOOR_DB / 10))) for key, e in pooled.items()}
+        ours, best = db.pop("recover"), min(db, key=db.get)
+        flags = [100 * (~ok).mean(), gross.sum(), (gross & ok).sum()]
+        rows.append([name, ours, db[best], best.split()[0], ours - db[best], *flags, 1e3 * seconds / len(ok)])
+
+    headers = ["problem", "recover", "classical", "which", "behind", "not ok %", "gross", "missed", "ms/vector"]
+    print(tabulate(rows, headers, "github", floatfmt=".1f"))
+    behind = np.array([row[4] for row in rows])
+    print(f"At most 1 dB behind on {(behind <= 1).sum()} of {len(rows)}; at worst {behind.max():.1f} dB behind.")
+    print(f"Worst NMSE: {max(row[1] for row in rows):.1f} dB.")
+    print(f"ok is false for {len(gross_ok) - sum(gross_ok)} of {len(gross_ok)} gross errors.")
+
+
+if __name__ == "__main__":
+    main()

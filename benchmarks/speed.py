@@ -1,0 +1,272 @@
+"""Every way of calling unfold, timed in one run beside its peers and the bare matrix products.
+
+    python benchmarks/speed.py [--device cuda] [--plot speed.png] [headline solvers sizes training commands scale]
+
+Peers that are not installed (`pip install '.[peers]'`) are left out. First calls are timed apart from later ones.
+"""
+
+import argparse
+import itertools
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import peers
+import torch
+from matplotlib.figure import Figure
+from plain import PLAIN
+from tabulate import tabulate
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from threadpoolctl import threadpool_limits
+from timing import first_and_steady, seconds
+
+import unfold
+
+ROOT = Path(__file__).resolve().parent.parent
+HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
+
+
+def show(title, rows, headers):
+    print(f"\n## {title}\n\n{tabulate(rows, headers, 'github', floatfmt='.4g', missingval='-')}", flush=True)
+
+
+def sample(problem, count, device):
+    batch = next(problem.batches("test", count, count, device))
+    return batch.true_A[0], batch.signal[:, 0], batch.measurement.y[:, 0]
+
+
+def nmse_db(estimate, x):
+    error = torch.as_tensor(estimate).to(x.device) - x[: len(estimate)]
+    return round(10 * math.log10(error.abs().square().sum() / x[: len(estimate)].abs().square().sum()), 2)
+
+
+def trained(problem, layers, device, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        return unfold.train("vamp_sbl", problem, layers=layers, device=device, out=folder, quiet=True, **settings).to(
+            device
+        )
+
+
+def recover_anew(A, y, *method, **options):
+    """`recover` as on a matrix that it has not seen, so that the SVD counts."""
+    unfold.recovery._last_matrix = None
+    return unfold.recover(A, y, *method, **options).x
+
+
+def bare_products(A, y, layers):
+    x, adjoint = y @ A, A.T.contiguous()
+    size = len(y) if y.is_cuda else 1000
+    pairs = [(x_part, y_part, torch.empty_like(y_part)) for x_part, y_part in zip(x.split(size), y.split(size))]
+
+    def run():
+        for x_part, y_part, out in pairs:
+            for _ in range(layers):
+                torch.mm(y_part, A, out=x_part)
+                torch.mm(x_part, adjoint, out=out)
+
+    return run
+
+
+def most_non_zeros(N):
+    return round(0.1 * N + 3 * (0.09 * N) ** 0.5)
+
+
+def headline(device, plot):
+    count, figure = 32768 if device == "cuda" else 1000, Figure(figsize=(9.5, 4), layout="constrained")
+    for (settings, target), axes in zip(HEADLINE, figure.subplots(1, 2)):
+        problem = unfold.Problem(**settings)
+        (A, x, y), noise_var, net = (
+            sample(problem, count, device),
+            problem.setting.noise_var,
+            trained(problem, 10, device),
+        )
+        validation = next(problem.batches("validation", 4000, 4000, device))
+        depth = next(t for t in range(1, 11) if nmse_db(net(validation.measurement.y, t), validation.signal) <= target)
+        runs = {
+            name: (partial(solve, A, y[:most], noise_var, most_non_zeros(A.shape[1])), min(most, count))
+            for name, (solve, most) in peers.installed(device).items()
+        }
+        rivals = list(runs)
+        runs["recover"] = partial(recover_anew, A, y), count
+        runs["recover, matrix seen before"] = lambda A=A, y=y: unfold.recover(A, y).x, count
+        runs["em_sbl, 16 iterations"] = partial(recover_anew, A, y[:100], "em_sbl", iterations=16), 100
+        runs["mackay_sbl, 7 iterations"] = partial(recover_anew, A, y[:100], "mackay_sbl", iterations=7), 100
+        runs[f"vamp_sbl, {depth} layers"] = partial(net, y, depth), count
+        rows = [[name, *first_and_steady(run), vectors, nmse_db(run(), x)] for name, (run, vectors) in runs.items()]
+        curve = [
+            (first_and_steady(partial(net, y, t), budget=0.2)[1] / count, nmse_db(net(y, t), x)) for t in range(2, 11)
+        ]
+        single = [
+            ["eager" if device == "cpu" else "CUDA graph", 1e3 * first_and_steady(partial(net, y[0], depth), 4)[1]]
+        ]
+        net.compile()
+        rows.append(
+            ["the same, compiled", *first_and_steady(partial(net, y, depth), 2), count, nmse_db(net(y, depth), x)]
+        )
+        single.append(["compiled", 1e3 * first_and_steady(partial(net, y[0], depth), 4)[1]])
+        rows.append([f"{2 * depth} bare products", *first_and_steady(bare_products(A, y, depth)), count, None])
+
+        best = min((steady / n for name, _, steady, n, db in rows if name in rivals and db <= target), default=None)
+        table = [[name, db, 1e6 * steady / n, best and best * n / steady, first] for name, first, steady, n, db in rows]
+        title = f"{settings['m']}x{settings['n']} at {settings['snr_db']} dB"
+        show(
+            f"{title}, {count} vectors",
+            table,
+            ["", "NMSE (dB)", "us per vector", f"times the best peer at {target} dB", "first call (s)"],
+        )
+        show("One vector through that network", single, ["", "ms"])
+        axes.plot([1e6 * time for time, _ in curve], [db for _, db in curve], ".-", label="vamp_sbl, 2 to 10 layers")
+        for (name, db, microseconds, *_), marker in zip(table[: len(rivals) + 1], "sD^vo"):
+            axes.plot(microseconds, db, marker, label=name)
+        axes.set(xscale="log", xlabel="microseconds per vector", ylabel="NMSE (dB)", title=title)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    if plot:
+        figure.savefig(plot, dpi=110)
+
+
+def solvers(device, plot):
+    problem, rows = unfold.Problem(), []
+    for method, (plain, iterations, count) in PLAIN.items():
+        A, x, y = sample(problem, count * (32 if device == "cuda" else 1), device)
+        told = {"prior": problem.setting.prior} if method in ("vamp", "ep", "vampire", "lmmse") else {}
+        told |= {"noise_var": problem.setting.noise_var} if told or "ista" in method else {}
+        ours = partial(recover_anew, A, y, method, iterations=iterations, **told)
+        theirs = partial(plain, A, y, iterations, problem.setting.noise_var)
+        times = [1e6 * first_and_steady(run, budget=2)[1] / len(y) for run in (ours, theirs)]
+        rows.append([method, iterations, nmse_db(ours(), x), nmse_db(theirs(), x), *times, times[1] / times[0]])
+    show(
+        "Untrained solvers, 150x250",
+        rows,
+        ["method", "iterations", "NMSE", "plain NMSE", "us", "plain us", "times faster"],
+    )
+
+
+def sizes(device, plot):
+    rows, omp = [], peers.installed(device).get("batched OMP")
+    for (M, N), is_complex in itertools.product([(30, 50), (150, 250), (250, 500), (2000, 4000)], [False, True]):
+        problem = unfold.Problem(m=M, n=N, snr_db=30, complex=is_complex)
+        small = unfold.Problem(m=min(M, 100), n=round(min(M, 100) * N / M), snr_db=30, complex=is_complex)
+        net = trained(small, 8, device, steps=25, joint_steps=0)  # its weights serve any matrix
+        net = unfold.Network(list(net.layers), problem.setting, net.config, problem.A).to(device)
+        for count in (1, 1000, 100_000):
+            if device == "cpu" and count * M * N > 2e10:  # minutes for each row
+                continue
+            A, x, y = sample(problem, count, device)
+            runs = [partial(net, y), lambda A=A, y=y: unfold.recover(A, y).x, bare_products(A, y, 8)]
+            timings = [first_and_steady(run, 3 if count == 1 else 0, 0.3) for run in runs]
+            row = [
+                f"{M}x{N}",
+                "complex" if is_complex else "real",
+                count,
+                *(1e6 * steady / count for _, steady in timings),
+            ]
+            row += [timings[1][0], *(nmse_db(run(y[:1000]), x) for run in (net, lambda y, A=A: unfold.recover(A, y).x))]
+            if omp and not is_complex:
+                few = y[
+                    : min(
+                        count,
+                        32768 if device == "cuda" else 1000,
+                        2**38 // (N * N * N) if device == "cuda" else 2**37 // N**3,
+                    )
+                ]
+                rival = partial(omp[0], A, few, problem.setting.noise_var, most_non_zeros(N))
+                row += [1e6 * first_and_steady(rival, budget=0.3)[1] / len(few), nmse_db(rival(), x)]
+            rows.append(row)
+    headers = [
+        "size",
+        "data",
+        "vectors",
+        "8 layers",
+        "recover",
+        "bare",
+        "recover's first call (s)",
+        "layers dB",
+        "recover dB",
+    ]
+    show("Microseconds per vector at 30 dB", rows, [*headers, "batched OMP", "OMP dB"])
+
+
+def python(*words, threads=None):
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    return subprocess.run(
+        [sys.executable, *map(str, words)], check=True, capture_output=True, text=True, env=environment
+    ).stdout
+
+
+def training(device, plot):
+    ways = {"eager": ["training.cuda_graph=false"], "default": [], "compiled": ["training.compile=true"]}
+    times, steps = {}, 600 if device == "cuda" else 150
+    for name, overrides in ways.items() if device == "cuda" else [("eager", [])]:
+        with tempfile.TemporaryDirectory() as folder:
+            joint = [
+                "training.steps=0",
+                f"training.joint_steps={steps}",
+                "training.batch_size=1000",
+                "training.patience=9999",
+            ]
+            python(ROOT / "train.py", f"device={device}", f"out={folder}", *joint, *overrides, threads=1)
+            rounds = [event.value for event in EventAccumulator(folder).Reload().Scalars("step_ms")]
+            times[f"train.py, {name}"] = float(np.median(rounds[1:])), 0.05 * (rounds[0] - rounds[1])
+    if step := peers.deepinv_step(150, 250, 10, 1000, device):
+        first, steady = first_and_steady(step, 5, 3)
+        times["deepinv"] = 1e3 * steady, first
+    rows = [[name, ms, times["train.py, eager"][0] / ms, first] for name, (ms, first) in times.items()]
+    show("One joint step of 10 layers at batch 1,000", rows, ["", "ms", "times eager", "set-up (s)"])
+
+
+def commands(device, plot):
+    with tempfile.TemporaryDirectory() as folder:
+        A, _, y = sample(unfold.Problem(), 10, "cpu")
+        np.savez(f"{folder}/data.npz", A=A, y=y)
+        recover = ["-c", "from unfold.cli.recover import main; main()", f"{folder}/data.npz:y", "-o", f"{folder}/x.npy"]
+        quick = {
+            "import torch": ["-c", "import torch"],
+            "import unfold": ["-c", "import unfold"],
+            "unfold-recover, 10 vectors": [*recover, "--matrix", f"{folder}/data.npz:A", "--overwrite"],
+        }
+        times = {name: min(seconds(partial(python, *words)) for _ in range(7)) for name, words in quick.items()}
+        run, on = f"{folder}/run", f"device={device}"
+        times["train.py"] = seconds(partial(python, ROOT / "train.py", f"out={run}", on))
+        times["evaluate.py"] = seconds(
+            partial(python, ROOT / "evaluate.py", f"checkpoint={run}", f"out={folder}/report", on)
+        )
+    rows = [[name, time, time - times["import torch"]] for name, time in times.items()]
+    show("Whole commands, on all cores", rows, ["", "seconds", "beyond importing torch"])
+
+
+SCALE = """
+import resource, sys, time, torch, unfold
+problem, count = unfold.Problem(), int(sys.argv[1])
+y = next(problem.batches("test", 1000, 1000)).measurement.y[:, 0].repeat(count // 1000, 1)
+unfold.recover(problem.A, y[:1000])
+before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+result = unfold.recover(problem.A, y)
+extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) - sum(part.nbytes for part in result)
+print(time.perf_counter() - started, extra / 1e6)
+"""
+
+
+def scale(device, plot):
+    rows = [[count, *map(float, python("-c", SCALE, count).split())] for count in (100_000, 1_000_000)]
+    show("recover at 150x250 on all cores of the CPU", rows, ["vectors", "seconds", "MB beyond input and output"])
+
+
+SECTIONS = {section.__name__: section for section in (headline, solvers, sizes, training, commands, scale)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", default=list(SECTIONS))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--plot")
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        for section in arguments.sections:
+            SECTIONS[section](arguments.device, arguments.plot)

@@ -1,0 +1,27 @@
+"""The clock that the benchmarks share."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds(function: Callable[[], object], calls: int = 1) -> float:
+    """Wall time per call, once the GPU has finished too."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        function()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - started) / calls
+
+
+def first_and_steady(function: Callable[[], object], warm_up: int = 0, budget: float = 0.6) -> tuple[float, float]:
+    """The time of the first 1 + `warm_up` calls together, and the best of three later timings of one call."""
+    first = seconds(function) + sum(seconds(function) for _ in range(warm_up))
+    once = seconds(function) if first < 20 or warm_up else first
+    if once > budget:
+        return first, once
+    return first, min(seconds(function, max(1, min(1000, int(budget / 3 / once)))) for _ in range(3))

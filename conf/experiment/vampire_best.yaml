@@ -1,0 +1,13 @@
+# @package _global_
+# python train.py experiment=vampire_best: the lowest SER, from scalars that serve any matrix of the paper's kind.
+defaults:
+  - override /problem: ternary
+  - override /model: vampire
+problem:
+  redraw: true
+model:
+  crossover: abs
+layers: 6
+training:
+  steps: 75
+  joint_steps: 750

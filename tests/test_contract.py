@@ -1,0 +1,185 @@
+"""What holds for every method and model: real and complex, in both precisions, with shared and per-vector matrices."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import nmse_db, small_problem, sparse_problem
+
+import unfold
+from unfold import checkpoint
+from unfold.config import preset
+from unfold.methods import METHODS, solver
+from unfold.models import MODELS, build_layers
+
+TOLD = {"ep", "vampire", "seq_vampire"}
+NEEDS_NOISE = TOLD | {"ista", "fista", "omp", "lmmse"}
+KINDS = list(itertools.product([False, True], [False, True]))
+
+
+def options_of(method, noise_var):
+    options = {"prior": unfold.bernoulli_gaussian(0.1)} if method in TOLD else {}
+    return options | ({"noise_var": noise_var} if method in NEEDS_NOISE else {})
+
+
+def untrained(model, problem, depth=3, **options):
+    settings = preset("model", model)["model"] | options
+    layers = build_layers(settings, depth, problem.setting)
+    return unfold.Network(layers, problem.setting, {"model": settings, "layers": depth}, problem.A, problem.true_A)
+
+
+def disturbed(network):
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter += 0.03 * torch.randn(parameter.shape, generator=generator)
+    return network
+
+
+def outputs(network, measurement):
+    measurement = network.layer(0).prepare(measurement)
+    return measurement.signal(list(network.states(measurement, network.depth))[-1].x)
+
+
+def measurement_of(problem, network, dtype, device, count=4):
+    batch = next(problem.batches("test", count, count, device))
+    y, matrix = batch.measurement[:2]
+    dtype = dtype.to_complex() if y.is_complex() else dtype
+    return unfold.Measurement(
+        y.to(dtype), matrix.to(dtype), batch.noise_var if network.layer(0).needs_noise_var else None
+    )
+
+
+@pytest.mark.parametrize("method", [None, *METHODS])
+@pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_methods(method, is_complex, per_vector, precision, device):
+    A, x, y, noise_var = sparse_problem(count=5, is_complex=is_complex, per_vector=per_vector)
+    dtype = np.result_type(precision, np.complex64) if is_complex else precision
+    A, y, options = A.astype(dtype), y.astype(dtype), options_of(method, noise_var) | {"device": device}
+    before = A.copy(), y.copy()
+
+    result = unfold.recover(A, y, method, **options)
+    assert result.x.dtype == dtype and result.x.shape == x.shape and result.ok.shape == (5,)
+    assert nmse_db(result.x, x) < (-2 if method == "lmmse" else -14)
+    assert result.x_var is None or (result.x_var.dtype == precision and (result.x_var >= 0).all())
+    assert np.array_equal(A, before[0]) and np.array_equal(y, before[1])
+
+    fixed = unfold.recover(A, y, method, iterations=4, **options)
+    alone = unfold.recover(A[3] if per_vector else A, y[3], method, iterations=4, **options)
+    assert (fixed.iterations == 4).all()
+    np.testing.assert_allclose(alone.x, fixed.x[3], atol=1e-3 if precision == np.float32 else 1e-9)
+    if precision == np.float64:
+        alone = unfold.recover(A[3] if per_vector else A, y[3], method, **options)
+        assert alone.iterations == result.iterations[3] and alone.ok == result.ok[3]
+        np.testing.assert_allclose(alone.x, result.x[3], atol=1e-7)
+
+
+@pytest.mark.parametrize("method", [None, *METHODS])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_methods_share_a_support_over_snapshots(method, is_complex, device):
+    A, x, y, noise_var = sparse_problem(100, 160, count=3, snr_db=20, is_complex=is_complex, snapshots=4)
+    result = unfold.recover(A, y, method, joint=True, device=device, **options_of(method, noise_var))
+    assert result.x.shape == x.shape and result.ok.shape == (3,)
+    assert nmse_db(result.x, x) < (-2 if method == "lmmse" else -14)
+
+
+@pytest.mark.parametrize("method", [None, *(method for method in METHODS if method not in TOLD)])
+@pytest.mark.parametrize(("y_scale", "A_scale"), [(1e-20, 1), (1e20, 1), (1, 1e-12), (1, 1e12), (0, 1)])
+def test_scaling_the_input_only_scales_the_answer(method, y_scale, A_scale):
+    A, _, y, noise_var = sparse_problem(count=3)
+    plain = unfold.recover(A.astype("f4"), y.astype("f4"), method, iterations=8, **options_of(method, noise_var))
+    options = options_of(method, noise_var * y_scale**2)
+    scaled = unfold.recover((A * A_scale).astype("f4"), (y * y_scale).astype("f4"), method, iterations=8, **options)
+    assert scaled.ok.all()
+    np.testing.assert_allclose(scaled.x.astype("f8") * A_scale, plain.x.astype("f8") * y_scale, atol=2e-3 * y_scale)
+
+
+@pytest.mark.parametrize("method", [None, *METHODS])
+def test_zero_columns_and_repeated_rows_give_finite_answers(method):
+    A, x, _, noise_var = sparse_problem(100, 160, count=3)
+    A[:, 5], A[-3:], x[:, 5] = 0, A[:3], 0
+    result = unfold.recover(A, x @ A.T, method, **options_of(method, noise_var))
+    assert nmse_db(result.x, x) < (-2 if method == "lmmse" else -10)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+def test_models(model, is_complex, per_vector, precision, device):
+    problem = small_problem(complex=is_complex, redraw=per_vector, exact_count=True)
+    network = disturbed(untrained(model, problem)).requires_grad_(False).to(device)
+    measurement = measurement_of(problem, network, precision, device)
+    y, A = measurement.y.clone(), measurement.A.clone()
+
+    x = outputs(network, measurement)
+    assert x.dtype == y.dtype and x.isfinite().all() and x.abs().max() > 0
+    assert torch.equal(measurement.y, y) and torch.equal(measurement.A, A)
+    tolerance = 1e-3 if precision == torch.float32 else 1e-9
+    torch.testing.assert_close(outputs(network, measurement.rows(slice(2, 3))), x[2:3], atol=tolerance, rtol=0)
+
+    checkpoint.save(network, Path("model.ckpt"))
+    assert torch.equal(outputs(unfold.load("model.ckpt").to(device), measurement), x)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
+def test_gradients_match_finite_differences(model, is_complex, per_vector, device):
+    problem = small_problem(complex=is_complex, redraw=per_vector, exact_count=True)
+    options = {"start": "data", "learn_A": True} if model == "lamp_sbl_paper" else {}
+    network = disturbed(untrained(model, problem, **options)).double().to(device)
+    measurement = measurement_of(problem, network, torch.float64, device)
+    measurement = measurement._replace(y=measurement.y.requires_grad_())
+    leaves = [measurement.y, *(p for p in network.parameters() if p.requires_grad)]
+    generator = torch.Generator().manual_seed(1)
+    directions = [torch.randn(leaf.shape, dtype=leaf.dtype, generator=generator).to(device) for leaf in leaves]
+
+    def loss_after(step):
+        for leaf, direction in zip(leaves, directions):
+            leaf.data += step * direction
+        return (outputs(network, measurement) - 0.1).abs().square().sum()
+
+    gradients = torch.autograd.grad(loss_after(0), leaves, allow_unused=True, materialize_grads=True)
+    slope = sum((gradient.conj() * direction).real.sum() for gradient, direction in zip(gradients, directions))
+    difference = (loss_after(1e-7) - loss_after(-2e-7)) / 2e-7
+    assert slope.item() == pytest.approx(difference.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [("lamp_sbl_paper", "amp_sbl"), ("vampire", "vampire"), ("seq_vampire", "seq_vampire"), ("lvamp", "vamp")],
+)
+@pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+def test_untrained_models_equal_their_classical_solvers(model, method, is_complex, per_vector, precision, device):
+    problem = small_problem(complex=is_complex, redraw=per_vector, exact_count=True)
+    options = {"start": "paper"} if method == "amp_sbl" else {"prior": problem.setting.prior}
+    network = untrained(model, problem).to(device)
+    classical = unfold.Network(
+        [solver(method, is_complex, **options)], problem.setting, {"model": {"tied": True}, "layers": 3}
+    )
+    measurement = measurement_of(problem, network, precision, device)
+    tolerance = 1e-3 if precision == torch.float32 else 1e-7
+    torch.testing.assert_close(
+        outputs(network, measurement), outputs(classical.to(device), measurement), atol=tolerance, rtol=0
+    )
+
+
+@pytest.mark.parametrize("model", ["lamp_sbl", "lamp_sbl_paper", "vampire", "seq_vampire"])
+def test_a_layers_own_matrices_reach_its_output(model):
+    problem = small_problem()
+    network = untrained(model, problem)
+    outputs(network, measurement_of(problem, network, torch.float32, "cpu")).square().sum().backward()
+    assert network.layer(2).A.delta.grad.norm() > 0 and network.layer(2).B.delta.grad.norm() > 0
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_repeated_calls_of_a_network_agree(model, device):
+    """On a GPU, the later calls replay a CUDA graph."""
+    problem = small_problem()
+    network = disturbed(untrained(model, problem)).requires_grad_(False).to(device)
+    for batch in problem.batches("test", 18, 3, device):
+        y = batch.measurement.y
+        torch.testing.assert_close(network(y[:, 0]), network.estimate(y, 3)[:, 0], atol=1e-4, rtol=0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unfold.errors import require, require_choice
+from unfold.fast.sweep import argsort
 
 ORDERS = ("natural", "random", "ascending", "descending")
 CHOICES = ("highest", "draw", "counter_low", "counter_high", "lowest")
@@ -54,7 +55,7 @@ class Schedule:
             return indices if self.subset in (None, 1) else indices.sort().values
         key = _uniform(progress, 1) if self.order == "random" else variances
         key = key if self.subset is None else key.gather(1, indices)
-        places = key.argsort(descending=self.order == "descending", stable=True)
+        places = argsort(-key if self.order == "descending" else key)
         return places if self.subset is None else indices.gather(1, places)
 
     def _choose(self, choice: str, variances: Tensor, progress: Progress) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import wide
+from unfold.fast.sweep import factorise, sweep
 from unfold.layers import gaussian
 from unfold.layers.crossovers import Crossover, Sites
 from unfold.layers.schedules import Progress, Schedule, start_progress
-from unfold.layers.sweep import Linear, Rule, factorise, sweep
+from unfold.layers.sweep import Linear, Rule
 from unfold.layers.vampire import SiteLayer
 from unfold.measurement import Measurement
 from unfold.priors import Posterior

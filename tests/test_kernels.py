@@ -1,0 +1,214 @@
+"""The fused kernels of the sequential sweep, against the torch layer that defines them."""
+
+import math
+import os
+import subprocess
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from reference import vampire as reference
+
+import unfold
+from unfold.fast import sweep as fused
+from unfold.layers import sweep as definition
+from unfold.layers.crossovers import AbsCrossover, KeepCrossover, VampireCrossover
+from unfold.layers.schedules import Schedule
+from unfold.layers.seq_vampire import SequentialVampire
+from unfold.layers.slots import Delta, LearnedGains
+from unfold.matrix import Matrix
+from unfold.measurement import Measurement
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+KERNELS = ["triton"] if INTERPRETED else ["numba", "triton"] if torch.cuda.is_available() else ["numba"]
+SIZE = (2, 7, 11) if INTERPRETED else (5, 21, 43)  # vectors, M, N: no multiples of a block or a vector register
+full_size = pytest.mark.skipif(INTERPRETED, reason="too slow in Triton's interpreter")
+
+TERNARY = unfold.ternary(0.15)
+MIXTURE = unfold.gaussian_mixture([0.7, 0.1, 0.15, 0.05], [0, 2, -1, 0], [0, 0, 0.3, 4])
+SMALL = unfold.bernoulli_gaussian(0.2, variance=1e-6)
+
+
+@pytest.fixture(params=KERNELS)
+def device(request, monkeypatch):
+    """Where the kernel runs. The interpreter runs Triton's on the CPU."""
+    if INTERPRETED:
+        monkeypatch.setattr(fused, "_device_kernels", lambda _: import_module("unfold.fast.sweep_triton"))
+    return "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
+
+
+def draw(prior, size=SIZE, snr_db=17, shared=False, count=None, dtype=torch.float64, device="cpu"):
+    (batch, M, N), generator = size, torch.Generator().manual_seed(0)
+    A = torch.randn(1 if shared else batch, M, N, generator=generator) * 0.2 ** torch.rand(N, generator=generator)
+    A *= math.sqrt(N) / A.norm(dim=(1, 2), keepdim=True)
+    x = prior.sample((batch, 1, N), torch.float32, generator, count)
+    noise_var = torch.full((1, 1, 1), prior.active_power * 10 ** (-snr_db / 10), dtype=torch.float64)
+    y = x @ A.mT + noise_var.sqrt().float() * torch.randn(batch, 1, M, generator=generator)
+    return Measurement(y.to(device, dtype), Matrix(A.to(device, dtype)), noise_var.to(device)), x
+
+
+def run(layer, measurement, iterations):
+    state = layer.to(measurement.y.device).init(measurement)
+    for _ in range(iterations):
+        state = layer(state, measurement)
+    return state
+
+
+@torch.no_grad()
+def by_kernel(layer, measurement, iterations):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(definition, "sweep")
+        return run(layer, measurement, iterations)
+
+
+@torch.no_grad()
+def by_definition(layer, measurement, iterations):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "_device_kernels", lambda _: None)
+        return run(layer, measurement, iterations)
+
+
+def assert_matches_definition(layer, measurement, iterations=2, tolerance=1e-7):
+    states = by_kernel(layer, measurement, iterations), by_definition(layer, measurement, iterations)
+    for actual, expected in zip(*((s.x, s.x_var, s.active, *s.sites, *s.linear, *s.progress) for s in states)):
+        if expected is not None:
+            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
+
+
+def sequential(prior=TERNARY, schedule=("ascending",), crossover=VampireCrossover, **options):
+    return SequentialVampire(crossover(prior, False), Schedule(*schedule), **options)
+
+
+@pytest.mark.parametrize(
+    "schedule", [("natural",), ("random",), ("descending",), ("ascending", 4), ("natural", 9, "draw"), ("rv+minv",)]
+)
+def test_schedules(device, schedule):
+    iterations = 6 if schedule == ("rv+minv",) else 2
+    assert_matches_definition(sequential(schedule=schedule), draw(TERNARY, device=device)[0], iterations)
+
+
+@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover])
+@pytest.mark.parametrize("prior", [TERNARY, MIXTURE, SMALL], ids=["ternary", "mixture", "small"])
+def test_priors_and_crossovers(device, prior, crossover):
+    measurement, _ = draw(prior, shared=prior is MIXTURE, device=device)
+    assert_matches_definition(sequential(prior, crossover=crossover), measurement)
+
+
+@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover])
+def test_learned_gains_and_count(device, crossover):
+    layer = sequential(crossover=crossover, gains=LearnedGains, count=3, refresh=True).double()
+    layer.gains.theta.data.normal_(std=0.2, generator=torch.Generator().manual_seed(1))
+    assert_matches_definition(layer, draw(TERNARY, device=device)[0])
+
+
+def test_single_precision(device):
+    assert_matches_definition(sequential(), draw(TERNARY, dtype=torch.float32, device=device)[0], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zero_column_keeps_its_prior(device, dtype):
+    measurement, _ = draw(TERNARY, dtype=dtype, device=device)
+    measurement.A[..., 3] = 0
+    state = by_kernel(sequential(), measurement, 2)
+    assert state.x.isfinite().all()
+    torch.testing.assert_close(state.active[..., 3], torch.full_like(state.active[..., 3], TERNARY.activity))
+
+
+@full_size
+@pytest.mark.parametrize("size", [(1, 1, 1), (3, 1, 5), (3, 12, 5), (2, 64, 80), (2, 100, 130)])
+def test_shapes(device, size):
+    assert_matches_definition(sequential(), draw(TERNARY, size, device=device)[0])
+
+
+@full_size
+def test_matches_reference(device):
+    measurement, _ = draw(unfold.ternary(0.05), (3, 50, 100), count=5, device=device)
+    x = by_kernel(sequential(unfold.ternary(0.05)), measurement, 5).x
+    for estimate, y, A in zip(*(field.cpu().numpy() for field in (x, measurement.y, measurement.A))):
+        np.testing.assert_allclose(estimate[0], reference.sequential_vampire(y[0], A, 10**-1.7, 0.05, 5)[-1], atol=1e-4)
+
+
+@full_size
+@pytest.mark.parametrize("snr_db", [10, 20, 30, 40, 50, 60])
+def test_single_precision_makes_the_errors_of_double(device, snr_db):
+    prior, errors = unfold.ternary(0.05), []
+    for dtype in (torch.float32, torch.float64):
+        measurement, x = draw(prior, (200, 50, 100), snr_db, count=5, dtype=dtype, device=device)
+        estimate = by_kernel(sequential(prior), measurement, 6).x.cpu().numpy()
+        assert np.isfinite(estimate).all()
+        errors.append((reference.quantize(estimate, 5) != x.numpy()).sum())
+    assert errors[0] == pytest.approx(errors[1], rel=0.01)
+    assert snr_db < 30 or errors[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_vector_does_not_depend_on_its_batch(device):
+    measurement, _ = draw(TERNARY, device=device)
+    measurement.A[0, 0, 0] = math.nan
+    together, alone = (by_kernel(sequential(), part, 2).x for part in (measurement, measurement.rows(slice(1, 2))))
+    assert torch.equal(together[1:2], alone)
+
+
+def test_the_state_is_not_mutated(device):
+    layer, (measurement, _) = sequential(), draw(TERNARY, device=device)
+    state = by_kernel(layer, measurement, 1)
+    assert torch.equal(layer(state, measurement).x, layer(state, measurement).x)
+
+
+def test_threads_give_the_same_answer(monkeypatch):
+    measurement, _ = draw(TERNARY, (25, 50, 100))
+    answers = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        answers.append(by_kernel(sequential(), measurement, 2).x)
+    assert torch.equal(*answers)
+
+
+def test_argsort_is_stable_and_always_a_permutation():
+    keys = torch.randint(20, (4, 50), generator=torch.Generator().manual_seed(0)).float()
+    assert torch.equal(fused.argsort(keys), keys.argsort(stable=True))
+    keys[:, ::3] = math.nan
+    assert torch.equal(fused.argsort(keys).sort().values, torch.arange(50).expand(4, 50))
+
+
+def test_rows_beyond_the_fused_factorisation():
+    assert_matches_definition(sequential(), draw(TERNARY, (2, 140, 200))[0])
+
+
+def test_gradients_take_the_definition():
+    layer = sequential(gains=LearnedGains)
+    run(layer, draw(TERNARY)[0], 1).x.square().sum().backward()
+    assert layer.gains.theta.grad.any()
+
+
+@pytest.mark.parametrize("case", ["compiling", "complex", "snapshots", "learned B", "own crossover"])
+def test_other_cases_take_the_definition(monkeypatch, case):
+    measurement, layer = draw(TERNARY)[0], sequential()
+    if case == "compiling":
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    elif case == "complex":
+        measurement = measurement._replace(y=measurement.y + 0j, matrix=measurement.matrix.to(torch.complex128))
+    elif case == "snapshots":
+        measurement = measurement._replace(y=measurement.y.repeat(1, 2, 1))
+    elif case == "learned B":
+        layer = sequential(B=Delta(SIZE[2], SIZE[1], False, 1.0))
+    else:
+        layer = sequential(crossover=type("Own", (AbsCrossover,), {}))
+    with pytest.raises(AttributeError, match="no attribute 'sweep'"):
+        by_kernel(layer, measurement, 1)
+
+
+def test_kernels_are_imported_only_on_use():
+    code = "import sys, unfold; assert not {'numba', 'unfold.fast.sweep_triton'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=unfold.__path__[0] + "/..")
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+def test_in_the_interpreter():
+    """Triton reads TRITON_INTERPRET when it is imported, so the tests of its kernel get a process of their own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "triton"]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -189,11 +189,22 @@ def _update(s: float, q: float, rule: Any, posterior: Any, sites: Any, vector: i
     error_var = 1 / (s * unit**2 + 1e-100)  # a zero column must not divide by zero
     r = old_mean + q * unit * error_var  # (10)
     r_var = rule.gains[0] * max(error_var - old_var, EPSILON * old_var)
+    factor = _look_up(r_var, rule.table) if rule.kind == VAMPIRE else 0.0  # early, to overlap with the denoiser
     x, x_var, active = _denoise(r, r_var, log_odds + rule.log_odds_shift[here], rule.components)
-    new_mean, new_var = _crossover(x, x_var, r, r_var, old_mean, old_var, rule)
+    new_mean, new_var = _crossover(x, x_var, r, r_var, old_mean, old_var, factor, rule)
     posterior.mean[here], posterior.var[here], posterior.active[here] = x * unit, x_var * unit**2, active
     sites.mean[here], sites.var[here] = new_mean * unit, new_var * unit**2
     return new_mean * unit - mean, new_var * unit**2 - var
+
+
+@inlined
+def _look_up(r_var: float, table: Array) -> float:
+    """The factor of `VampireCrossover`."""
+    low, high = TABLE_RANGE
+    place = (math.log(r_var) - low) * ((TABLE_SIZE - 1) / (high - low))
+    place = min(place, TABLE_SIZE - 1.0) if place > 0 else 0.0
+    knot = min(int(place), TABLE_SIZE - 2)
+    return math.exp(table[knot] + (place - knot) * (table[knot + 1] - table[knot]))
 
 
 @inlined
@@ -228,17 +239,13 @@ def _component(r: float, r_var: float, component: Array) -> tuple[float, float, 
 
 @inlined
 def _crossover(
-    x: float, x_var: float, r: float, r_var: float, old_mean: float, old_var: float, rule: Any
+    x: float, x_var: float, r: float, r_var: float, old_mean: float, old_var: float, factor: float, rule: Any
 ) -> tuple[float, float]:
     """`Crossover.forward`."""
     _, push_gain, var_gain, spread, keep_mean, var_step = rule.gains
     x_var, away = max(x_var, VAR_FLOOR), push_gain * (x - r)
     if rule.kind == VAMPIRE:
-        low, high = TABLE_RANGE
-        place = (math.log(r_var) - low) * ((TABLE_SIZE - 1) / (high - low))
-        place = min(place, TABLE_SIZE - 1.0) if place > 0 else 0.0
-        knot = min(int(place), TABLE_SIZE - 2)
-        push = math.exp(rule.table[knot] + (place - knot) * (rule.table[knot + 1] - rule.table[knot])) * away
+        push = factor * away
         mean, var = x + push, var_gain * x_var + spread * push**2
     elif rule.kind == KEEP:
         gap = r_var - x_var

@@ -3,10 +3,11 @@
     python benchmarks/hard_problems.py [--device cuda] [--seeds 1 2 3] [--cases blur1 dct2x]
 
 Each classical solver gets its best setting, picked on these very vectors. Errors are pooled over the seeds and floored
-at -80 dB. MacKay's solver makes this slow on a CPU; `--cache FOLDER` keeps the classical results between runs.
+at -80 dB. `--cache FOLDER` keeps the classical results between runs.
 """
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 
@@ -34,14 +35,20 @@ def oracle_errors(problem: Draw) -> np.ndarray:
 
 
 def classical_errors(problem: Draw, device: str) -> dict[str, np.ndarray]:
-    settings = {"omp": {"method": "omp", "noise_var": problem.noise_var}}
-    for start in ("data", "columns"):
-        settings |= {
-            f"uamp_sbl {start} {k}": {"method": "uamp_sbl", "start": start, "iterations": k} for k in (50, 300)
-        }
-    settings |= {f"mackay_sbl {k}": {"method": "mackay_sbl", "iterations": k} for k in (20, 60)}
-    results = {name: unfold.recover(problem.A, problem.y, device=device, **own) for name, own in settings.items()}
-    return {name: squared_errors(problem, r.x) for name, r in results.items()} | {"oracle": oracle_errors(problem)}
+    def errors(method: str, count: int | None = None, **options) -> np.ndarray:
+        x = unfold.recover(problem.A, problem.y[:count], method, device=device, **options).x
+        return ((x - problem.x[:count]) ** 2).sum(1)
+
+    found = {"omp": errors("omp", noise_var=problem.noise_var)}
+    for start, iterations in itertools.product(("data", "columns"), (50, 300)):
+        found[f"uamp_sbl {start} {iterations}"] = errors("uamp_sbl", start=start, iterations=iterations)
+    best = min(values.mean() for values in found.values())
+    for iterations in (20, 60):  # MacKay's solver is slow, so it runs on all vectors only where the first few are close
+        hopeless = errors("mackay_sbl", len(problem.y) // 16, iterations=iterations).mean() > 3 * best
+        found[f"mackay_sbl {iterations}"] = (
+            np.inf + found["omp"] if hopeless else errors("mackay_sbl", iterations=iterations)
+        )
+    return found | {"oracle": oracle_errors(problem)}
 
 
 def cached_classical_errors(problem: Draw, device: str, path: Path | None) -> dict[str, np.ndarray]:

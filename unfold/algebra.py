@@ -31,11 +31,16 @@ def mean(value: Tensor) -> Tensor:
     return value.mean(-1, keepdim=True)
 
 
+def squared_length(z: Tensor, dim: int) -> Tensor:
+    """The sum of |z|^2 along `dim`, which is kept. For real z that takes one pass over memory."""
+    if z.is_complex():
+        return abs2(z).sum(dim, keepdim=True)
+    return torch.linalg.vector_norm(z, dim=dim, keepdim=True).square()
+
+
 def norm2(z: Tensor) -> Tensor:
     """||z||^2 averaged over the snapshots, as (batch, 1, 1)."""
-    if z.is_complex():
-        return total(energy(z))
-    return pooled(torch.linalg.vector_norm(z, dim=-1, keepdim=True).square())
+    return pooled(squared_length(z, -1))
 
 
 def degrees(z: Tensor) -> int:

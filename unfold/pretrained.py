@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, degrees, energy, norm2, rows_of, total, wide
+from unfold.algebra import degrees, energy, norm2, rows_of, squared_length, total, wide
 from unfold.checkpoint import load
 from unfold.driver import Solution, in_user_units, iterate
 from unfold.inputs import chunk_size
@@ -62,7 +62,7 @@ def _description_length(solution: Solution, measurement: Measurement) -> Tensor:
     factor = gaussian.covariance_factor(Phi.A, prior_var, wide(solution.noise_var))
     log_determinants = 2 * factor.diagonal(dim1=1, dim2=2).real.log().unsqueeze(1)
     misfits = energy(gaussian.whiten(factor, measurement.y.mT).mT)
-    size = total(prior_var * abs2(gaussian.whiten(factor, Phi.A)).sum(1, keepdim=True)).clamp(0, Phi.N)
+    size = total(prior_var * squared_length(gaussian.whiten(factor, Phi.A), 1)).clamp(0, Phi.N)
     naming = math.lgamma(Phi.N + 1) - (size + 1).lgamma() - (Phi.N - size + 1).lgamma()
     length = degrees(measurement.y) / 2 * total(Phi.row_weight * (log_determinants + misfits)) + naming
     return length.nan_to_num(math.inf)

@@ -6,13 +6,13 @@ defaults:
 model:
   tied: true
   hidden: 64
-layers: 20
+layers: 24
 training:
   batch_size: 64
   steps: 0
-  joint_steps: 5000
-  patience: 5000
-  lr: 0.01
-  earlier_weight: 0.12
+  joint_steps: 6000
+  patience: 6000
+  lr: 0.008
+  earlier_weight: 0.08
   validate_every: 500
   validation_size: 9600

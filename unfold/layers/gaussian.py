@@ -11,7 +11,7 @@ this never subtracts the inverses of two tiny variances, so it holds in single p
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, epsilon, mean
+from unfold.algebra import epsilon, mean, squared_length
 
 
 def covariance_factor(A: Tensor, site_var: Tensor, noise_var: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def project(A: Tensor, site_var: Tensor, noise_var: Tensor, residual: Tensor) ->
     """q (batch, snapshots, N) and s (batch, 1, N)."""
     factor = covariance_factor(A, site_var, noise_var)
     white = whiten(factor, A)
-    return whiten(factor, residual.mT).mT @ white.conj(), abs2(white).sum(1, keepdim=True)
+    return whiten(factor, residual.mT).mT @ white.conj(), squared_length(white, 1)
 
 
 def cavity_var(error_var: Tensor, site_var: Tensor) -> Tensor:

@@ -125,7 +125,7 @@ class VampSbl(Layer):
             (trend.noise_misfit.log() / 2).tanh(),
             (trend.prior_misfit.log() / 2).tanh(),
             2 / (1 + trend.age**2),
-            (trend.age / 10).clamp_max(2) - 1,
+            (trend.age / 10).clamp_max(2.2) - 1,
             (rank / Phi.N).log(),
             (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
             (rank / 100).log().clamp(-3, 1) / 2,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import abs2, times, total
+from unfold.algebra import abs2, squared_length, times, total
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
 from unfold.layers.crossovers import Crossover, SiteGains, Sites
@@ -101,7 +101,7 @@ class Vampire(SiteLayer):
             filters = gaussian.whiten(factor, self.B(A.mH).mH).conj()
             q = gaussian.whiten(factor, residual.mT).mT @ filters
             response = (filters * gaussian.whiten(factor, A)).sum(1, keepdim=True) + 1e-15
-            error_var = abs2(filters).sum(1, keepdim=True).clamp_min(1e-15) / abs2(response)
+            error_var = squared_length(filters, 1).clamp_min(1e-15) / abs2(response)
         return sites.mean + q / response, gains.temperature * gaussian.cavity_var(error_var, sites.var)
 
     def multiplications(self, M: int, N: int) -> int:

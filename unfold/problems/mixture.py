@@ -23,24 +23,8 @@ GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
 
 # For each value of problem.matrix, how often each family is drawn.
 FAMILIES = {
-    "ordinary": {
-        "iid": 0.42,
-        "kappa": 0.24,
-        "correlated": 0.12,
-        "mean": 0.08,
-        "sparse": 0.05,
-        "blur": 0.04,
-        "tall": 0.05,
-    },
-    "coherent": {
-        "iid": 0.2,
-        "kappa": 0.08,
-        "correlated": 0.1,
-        "sparse": 0.05,
-        "blur": 0.25,
-        "frame": 0.25,
-        "tall": 0.07,
-    },
+    "ordinary": dict(iid=0.4, kappa=0.33, correlated=0.08, mean=0.06, sparse=0.04, blur=0.03, tall=0.06),
+    "coherent": dict(iid=0.2, kappa=0.08, correlated=0.1, sparse=0.05, blur=0.25, frame=0.25, tall=0.07),
 }
 
 
@@ -71,7 +55,7 @@ class Mixture(Source):
         groups = count // GROUP if count % GROUP == 0 else 1
         x = torch.cat([_signals(A, family, (count // groups, snapshots), rng, generator) for _ in range(groups)])
         y = times(A[None], x)
-        snr_db = np.where(rng.random(groups) < 0.05, rng.uniform(-15, 0, groups), rng.uniform(0, 50, groups))
+        snr_db = np.where(rng.random(groups) < 0.05, rng.uniform(-15, 0, groups), rng.triangular(-2, 10, 60, groups))
         snr_db = np.where(rng.random(groups) < 0.12, rng.uniform(50, 100, groups), snr_db)
         noise_var = abs2(y).reshape(groups, -1).mean(1) * torch.from_numpy(10 ** (-snr_db / 10))
         noise_var = noise_var.repeat_interleave(count // groups).reshape(-1, 1, 1)
@@ -86,8 +70,8 @@ class Mixture(Source):
         self, family: str, dtype: torch.dtype, snapshots: int, rng: np.random.Generator, generator: torch.Generator
     ) -> Tensor:
         most_rows, most_columns = self.config.m, self.config.n // (2 if snapshots > 4 else 1)
-        M = max(4, round(_log_uniform(rng, 10, most_rows) if rng.random() < 0.4 else most_rows * rng.uniform(0.4, 1)))
-        ratio = _log_uniform(rng, 1, 20) if rng.random() < 0.45 else rng.uniform(1.3, 2.6)
+        M = max(4, round(_log_uniform(rng, 10, most_rows) if rng.random() < 0.3 else most_rows * rng.uniform(0.4, 1)))
+        ratio = _log_uniform(rng, 1, 20) if rng.random() < 0.35 else rng.uniform(1.3, 2.6)
         if family == "tall":
             ratio = rng.uniform(0.1, 1)
         elif family == "blur":
@@ -100,7 +84,7 @@ class Mixture(Source):
         A = gaussian((M, N), dtype, generator)
         place = torch.arange(N).double()
         if family == "kappa":
-            A = with_condition_number(A, _log_uniform(rng, 1, 300) if rng.random() < 0.85 else 1)
+            A = with_condition_number(A, 300 ** (rng.random() ** 0.7) if rng.random() < 0.85 else 1)
         elif family == "correlated":
             A = A @ torch.linalg.cholesky(rng.uniform(0.3, 0.95) ** (place[:, None] - place).abs()).mT.to(dtype)
         elif family == "mean":
@@ -130,13 +114,13 @@ def _signals(
 
     x = gaussian((count, snapshots, N), A.dtype, generator)
     kind = rng.random()
-    if kind < 0.12:
+    if kind < 0.06:
         x = x.sgn()
-    elif kind < 0.32:  # amplitudes spread over up to 60 dB
+    elif kind < 0.18:  # amplitudes spread over up to 60 dB
         x = (x.sgn() if snapshots == 1 else x) * 10 ** (
             -rng.uniform(1, 3) * torch.rand(lots.shape, generator=generator)
         )
-    elif kind < 0.38:  # only roughly sparse
+    elif kind < 0.22:  # only roughly sparse
         return x.sgn() * (1.0 + lots.argsort(-1)) ** -rng.uniform(1.2, 2)
     return x * support
 

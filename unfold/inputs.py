@@ -66,7 +66,7 @@ def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
     """Vectors to process at once: near the size of the cache on a CPU, but enough for large matrix products."""
     require_memory(bytes_per_vector, what, device)
     if device.type == "cuda":
-        if bytes_per_vector < 2**15:
-            return 2**30 // bytes_per_vector
-        return max(1, min(2**33, available_memory(str(device)) // 4) // bytes_per_vector)
-    return max(1, 2**24 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
+        budget = 2**31 if bytes_per_vector < 2**15 else min(2**34, available_memory(str(device)) // 4)
+        return max(1, budget // bytes_per_vector)
+    per_thread = max(2**24 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
+    return max(1, per_thread * min(torch.get_num_threads(), 8))

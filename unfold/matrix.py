@@ -34,7 +34,7 @@ class Rotation(NamedTuple):
     """The SVD A = U Phi, where Phi = diag(s) V^H has orthogonal rows."""
 
     U_adjoint: Tensor  # (1 or batch, R, M)
-    Phi: "Matrix"  # (1 or batch, R, N), with one more row, of zeros, if A is tall
+    Phi: "Matrix"  # (1 or batch, R, N), perhaps with one more row, of zeros
 
 
 class Matrix:
@@ -103,8 +103,12 @@ class Matrix:
         return Matrix(self.A / unit, unit)
 
     @once
-    def rotation(self) -> Rotation:
-        """The SVD, from the eigenvectors of the smaller Gram matrix in double precision: several times faster."""
+    def rotation(self, trust_null_space: bool) -> Rotation:
+        """The SVD, from the eigenvectors of the smaller Gram matrix in double precision: several times faster.
+
+        What y holds outside the range of A is noise. But where rows are copies, their noise may be copied too, so that
+        part of y counts only if A has full column rank, or with `trust_null_space`.
+        """
         doubles = 3 * self.M * self.N + 4 * min(self.M, self.N) ** 2
         needed = len(self.A) * doubles * (16 if self.A.is_complex() else 8)
         require_memory(needed, f"the SVD of a {self.M}x{self.N} matrix", self.A.device)
@@ -113,11 +117,9 @@ class Matrix:
         kept = (squares > RANK_CUT**2 * squares[:, -1:]).unsqueeze(1)
         U = (A @ vectors * squares.clamp_min(1e-300).rsqrt().unsqueeze(1) if tall else vectors) * kept
         Phi, weight = U.mH @ A, kept.to(self.row_weight.dtype)
-        if tall:
-            # What y holds outside the range of A is noise, and one extra row stands for it. If the columns are
-            # dependent, rows may be copies with copied noise, so the extra row then counts for nothing.
-            full_rank = total(weight) == total(self.column_energy() > 0)
-            weight = torch.cat([weight, full_rank * (self.M - total(weight))], -1)
+        if tall or trust_null_space:  # one extra row stands for all of that part
+            trusted = (total(weight) == total(self.column_energy() > 0)) | trust_null_space
+            weight = torch.cat([weight, trusted * (self.M - total(weight))], -1)
             Phi = torch.nn.functional.pad(Phi, (0, 0, 0, 1))
         return Rotation(U.mH.resolve_conj().to(self.A.dtype), Matrix(Phi.to(self.A.dtype), self.unit, weight))
 

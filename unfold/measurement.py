@@ -57,9 +57,9 @@ class Measurement(NamedTuple):
         unit = largest * (norm2(self.y / largest) / (power * self.matrix.N)).sqrt()
         return self._replace(matrix=self.matrix.normalised(each_column)).divided(unit)
 
-    def rotated(self) -> "Measurement":
+    def rotated(self, trust_null_space: bool = False) -> "Measurement":
         """U^H y = Phi x + U^H w: the same problem with orthogonal rows."""
-        U_adjoint, Phi = self.matrix.rotation()
+        U_adjoint, Phi = self.matrix.rotation(trust_null_space)
         y = times(U_adjoint, self.y)
         if y.shape[-1] < Phi.M:
             outside = total(abs2(self.y - times(U_adjoint.mH, y))) / Phi.row_weight[..., -1:].clamp_min(1)

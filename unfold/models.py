@@ -84,8 +84,8 @@ def vamp_sbl(setting: Setting, hidden: int, neighbours: int, profile: bool) -> L
     return VampSbl(_m_step(setting, neighbours, profile), hidden)
 
 
-def exact_sbl(setting: Setting, hidden: int) -> Layer:
-    return ExactSbl(LearnedStep(hidden), "whitened")
+def exact_sbl(setting: Setting, hidden: int, start: str = "whitened") -> Layer:
+    return ExactSbl(LearnedStep(hidden), start)
 
 
 def _site_slots(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, energy, norm2, rows_of, squared_length, total, wide
+from unfold.algebra import degrees, energy, rows_of, squared_length, total, wide
 from unfold.checkpoint import load
 from unfold.driver import Solution, in_user_units, iterate
 from unfold.inputs import chunk_size
@@ -17,7 +17,7 @@ from unfold.paths import PRETRAINED
 
 COHERENT = 0.8  # from this cosine between two columns on, one variance for all coordinates misleads
 LARGEST_EXACT = 2**32  # rank^2 N, beyond which an exact layer takes seconds per vector
-DOUBTFUL_ERROR = 0.05  # of the estimated ||x_hat - x||^2 / ||x||^2: -13 dB
+DOUBT = 0.02  # the share of an estimate's energy that may be in doubt while it is still `ok`
 
 
 @cache
@@ -26,22 +26,34 @@ def shipped(name: str, device: torch.device) -> Network:
 
 
 def solve(measurement: Measurement, iterations: int | None) -> Solution:
-    """With `iterations`, exactly so many fast layers. Otherwise each vector stops by its own rule, and gets the exact
-    layers too if it did not settle or its matrix is coherent.
+    """Each vector stops by its own rule, and gets the exact layers too if it did not settle or its matrix is coherent.
+
+    With `iterations`, it gets exactly so many fast layers and nothing else.
     """
     fast = shipped("vamp_sbl", measurement.y.device)
     whitened = fast.layer(0).prepare(measurement)
     solution = iterate(fast.layer, whitened, iterations or fast.layer(0).max_iterations, iterations is not None)
-    Phi = whitened.matrix
+    Phi, coherent = whitened.matrix, torch.zeros_like(solution.ok)
     if iterations is None and Phi.M**2 * Phi.N <= LARGEST_EXACT:
-        rows = (~solution.ok.flatten() | (Phi.coherence() > COHERENT)).nonzero().flatten()
+        coherent = coherent | (Phi.coherence() > COHERENT).view(-1, 1, 1)
+        rows = (coherent | ~solution.ok).flatten().nonzero().flatten()
         size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), rows.device, "the exact layers")
         for chunk in rows.split(size) if len(rows) else ():
             better = _second_opinion(whitened.rows(chunk), rows_of(solution, chunk))
             solution = Solution(*(old.index_copy(0, chunk, new.to(old.dtype)) for old, new in zip(solution, better)))
-    assert solution.x_var is not None
-    confident = total(solution.x_var) <= DOUBTFUL_ERROR * norm2(solution.x)
-    return in_user_units(solution._replace(ok=solution.ok & confident), whitened)
+    return in_user_units(solution._replace(ok=solution.ok & _decided(solution, coherent)), whitened)
+
+
+def _decided(solution: Solution, coherent: Tensor) -> Tensor:
+    """Whether little is in doubt. In doubt is the variance of entries within two standard deviations of zero and, for
+    a coherent matrix, the energy of entries so like another non-zero that their variance is three times the noise's.
+    """
+    assert solution.x_var is not None and solution.noise_var is not None
+    x_energy, x_var = energy(solution.x), solution.x_var
+    doubt = total(x_var * (x_energy < 4 * x_var))
+    if coherent.any():
+        doubt = doubt + coherent * total(x_energy * (x_var > 3 * solution.noise_var))
+    return doubt <= DOUBT * total(x_energy)
 
 
 def _second_opinion(measurement: Measurement, first: Solution) -> Solution:

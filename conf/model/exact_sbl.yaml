@@ -4,6 +4,7 @@ model:
   name: exact_sbl
   tied: true
   hidden: 0
+  start: whitened
 training:
   batch_size: 16
   steps: 0

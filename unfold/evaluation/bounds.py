@@ -44,7 +44,7 @@ def state_evolution(problem: Source, iterations: int) -> list[float]:
     """
     assert problem.true_A is not None
     setting, prior = problem.setting, problem.setting.prior
-    squares = Matrix(wide(problem.true_A)[None]).rotation().Phi.row_energy().flatten()
+    squares = Matrix(wide(problem.true_A)[None]).rotation(False).Phi.row_energy().flatten()
     p_var, curve = squares.new_tensor([prior.var]), []
     for _ in range(iterations):
         passed = (squares / (squares + setting.noise_var / p_var + 1e-300)).sum()

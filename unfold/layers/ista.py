@@ -99,4 +99,4 @@ class Ista(Layer):
 
 
 def _safe_step(matrix: Matrix) -> Tensor:
-    return 1 / nonzero(matrix.rotation().Phi.row_energy().amax(-1, keepdim=True))
+    return 1 / nonzero(matrix.rotation(False).Phi.row_energy().amax(-1, keepdim=True))

@@ -101,7 +101,7 @@ class Ridge(nn.Module):
     def forward(self, matrix: Matrix) -> Tensor:
         if not self.log_ridge.requires_grad and self._frozen is not None and self._frozen[0] is matrix:
             return self._frozen[1]
-        U_adjoint, Phi = matrix.rotation()
+        U_adjoint, Phi = matrix.rotation(False)
         rank = U_adjoint.shape[1]
         mean_square = Phi.row_energy().sum(-1, keepdim=True) / matrix.M
         inverse = 1 / (Phi.row_energy()[..., :rank] + self.log_ridge.exp() * mean_square)

@@ -30,7 +30,7 @@ class UampSbl(Layer):
         self.start = Start(start)
 
     def prepare(self, measurement: Measurement) -> Measurement:
-        return self.start(measurement).rotated()
+        return self.start(measurement).rotated(trust_null_space=True)
 
     def init(self, measurement: Measurement) -> UampState:
         one, ones = measurement.full(1.0), measurement.full(1.0, measurement.matrix.N)

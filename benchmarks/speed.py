@@ -136,6 +136,7 @@ def solvers(device, plot):
         A, x, y = sample(problem, count * (32 if device == "cuda" else 1), device)
         told = {"prior": problem.setting.prior} if method in ("vamp", "ep", "vampire", "lmmse") else {}
         told |= {"noise_var": problem.setting.noise_var} if told or "ista" in method else {}
+        told |= {"normalise": False} if method == "vamp" else {}
         ours = partial(recover_anew, A, y, method, iterations=iterations, **told)
         theirs = partial(plain, A, y, iterations, problem.setting.noise_var)
         times = [1e6 * first_and_steady(run, budget=2)[1] / len(y) for run in (ours, theirs)]

@@ -53,6 +53,11 @@ def times(A: Tensor, x: Tensor) -> Tensor:
     return x @ (A[0] if A.shape[0] == 1 else A).mT
 
 
+def scaled(gain: Tensor | float, value: Tensor) -> Tensor:
+    """gain value, at no cost for a classical solver's gain of 1."""
+    return value if isinstance(gain, float) and gain == 1 else gain * value
+
+
 def weighted_sums(weights: Tensor, value: Tensor) -> Tensor:
     """`times` for a few rows of weights. A compiler fuses sums with their neighbours, but not matrix products."""
     if torch.compiler.is_compiling():

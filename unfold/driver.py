@@ -37,12 +37,17 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
         if exact and iteration < limit:
             continue
         settled = waiting if exact else layer.settled(before, state, measurement).flatten()
-        finished = waiting if iteration == limit else waiting & (settled | ~state.x.sum((1, 2)).isfinite())
+        finished = waiting if iteration == limit else waiting & settled
         if not finished.any():
             continue
         chosen = finished.nonzero().flatten()
-        pick = chosen if len(chosen) < len(rows) else slice(None)
-        parts.append(_snapshot(layer, state, measurement, iteration, settled, pick))
+        every = len(chosen) == len(rows)
+        done = (
+            (state, measurement, settled)
+            if every
+            else (rows_of(state, chosen), measurement.rows(chosen), settled[chosen])
+        )
+        parts.append(_solution(layer, iteration, *done))
         places.append(rows[chosen])
         waiting = waiting & ~finished
         kept = waiting.nonzero().flatten()
@@ -57,15 +62,12 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
     return Solution(*(None if f[0] is None else torch.cat(f)[order] for f in zip(*parts)))  # type: ignore[arg-type]
 
 
-def _snapshot(
-    layer: Layer, state: Any, measurement: Measurement, iteration: int, settled: Tensor, pick: Tensor | slice
-) -> Solution:
-    batch, _, N = state.x.shape
+def _solution(layer: Layer, iteration: int, state: Any, measurement: Measurement, settled: Tensor) -> Solution:
+    (batch, _, N), ok = state.x.shape, settled.view(-1, 1, 1)
     x_var, noise_var = layer.variances(state, measurement)
-    x_var = None if x_var is None else x_var.expand(batch, 1, N)[pick]
-    noise_var = None if noise_var is None else noise_var.expand(batch, 1, 1)[pick]
-    ok = settled[pick].view(-1, 1, 1)
-    return Solution(state.x[pick], x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
+    x_var = None if x_var is None else x_var.expand(batch, 1, N)
+    noise_var = None if noise_var is None else noise_var.expand(batch, 1, 1)
+    return Solution(state.x, x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
 
 
 def in_user_units(solution: Solution, measurement: Measurement) -> Solution:

@@ -68,5 +68,5 @@ def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
     if device.type == "cuda":
         budget = 2**31 if bytes_per_vector < 2**15 else min(2**34, available_memory(str(device)) // 4)
         return max(1, budget // bytes_per_vector)
-    per_thread = max(2**24 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
+    per_thread = max(2**25 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
     return max(1, per_thread * min(torch.get_num_threads(), 8))

@@ -124,6 +124,12 @@ class Matrix:
         return Rotation(U.mH.resolve_conj().to(self.A.dtype), Matrix(Phi.to(self.A.dtype), self.unit, weight))
 
     @once
+    def largest_square(self) -> Tensor:
+        """||A||_2^2, or 1 for a matrix of zeros."""
+        A = self.A if self.M <= self.N else self.A.mH
+        return nonzero(torch.linalg.eigvalsh(A @ A.mH)[:, -1:, None])
+
+    @once
     def coherence(self) -> Tensor:
         """The largest |cosine| between two columns of a rotated matrix, as (1 or batch,).
 

@@ -22,7 +22,7 @@ from unfold.layers.slots import Delta, LearnedGains, Ridge
 from unfold.layers.vamp import Vamp
 from unfold.layers.vamp_sbl import VampSbl
 from unfold.layers.vampire import Vampire
-from unfold.priors import Prior
+from unfold.priors import Prior, bernoulli_gaussian
 
 
 class Setting(NamedTuple):
@@ -41,6 +41,11 @@ class Setting(NamedTuple):
     snapshots: int
     noise_var: float
     separated: bool = False  # whether non-zeros are never neighbours
+
+    @classmethod
+    def plain(cls, M: int, N: int, fixed_matrix: bool) -> "Setting":
+        """Real data of this size, of which nothing else is known."""
+        return cls(M, N, False, fixed_matrix, M**-0.5, bernoulli_gaussian(0.1), None, (N,), False, (N,), 1, 0.0)
 
 
 def _delta(setting: Setting, wanted: bool, rows: int, columns: int, normalised: bool = True) -> Delta | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,29 +74,39 @@ class Prior:
                 values, edge = torch.where(lots >= edge, mean + math.sqrt(var) * gaussian, values), edge + weight
         return values * support
 
-    def denoise(self, r: Tensor, r_var: Tensor, log_odds_shift: Tensor | float = 0.0) -> Posterior:
-        """The posterior of x given r = x + N(0, r_var). The shift is added to the prior's log-odds of a non-zero."""
-        half = 1.0 if r.is_complex() else 0.5
-        zero_misfit = abs2(r) / r_var
-        log_ratios, means, variances = [], [], []  # per component; the ratio is its evidence over that of zero
-        for weight, mean, var in self.components:
-            offset, total_var = r - mean, r_var + var
-            misfit = abs2(offset) / total_var + torch.log(total_var / r_var)
-            log_ratios.append(math.log(weight) + half * (zero_misfit - misfit))
-            means.append(mean + var / total_var * offset)
-            variances.append(var / total_var * r_var)
+    def denoise(self, r: Tensor, r_var: Tensor, log_odds_shift: Tensor | float = 0.0, scale: Any = 1.0) -> Posterior:
+        """The posterior of x given r = x + N(0, r_var), where x is `scale` times a draw from the prior.
 
-        log_ratio, active_mean, active_var = log_ratios[0], means[0], variances[0]
-        for next_ratio, next_mean, next_var in zip(log_ratios[1:], means[1:], variances[1:]):
-            share, rest = torch.sigmoid(next_ratio - log_ratio), torch.sigmoid(log_ratio - next_ratio)
-            active_var = rest * active_var + share * (next_var + rest * abs2(next_mean - active_mean))
+        The shift is added to the prior's log-odds of a non-zero.
+        """
+        half = 1.0 if r.is_complex() else 0.5
+        parts = []  # for each component: the log of its evidence over that of zero, its posterior mean and variance
+        for weight, mean, var in self.components:
+            log_ratio: Any = math.log(weight)
+            part_mean, part_var, total_var = scale * mean, 0.0, r_var
+            if var:
+                total_var = r_var + var * scale**2
+                gain, rest = var * scale**2 / total_var, r_var / total_var
+                log_ratio = torch.addcmul(log_ratio + half * rest.log(), abs2(r), half * gain / r_var)
+                part_mean, part_var = gain * r + rest * part_mean if mean else gain * r, gain * r_var
+            if mean:
+                overlap = (r * (scale * mean.conjugate())).real - scale**2 * abs(mean) ** 2 / 2
+                log_ratio = log_ratio + overlap * (2 * half / total_var)
+            parts.append((log_ratio, part_mean, part_var))
+
+        log_ratio, active_mean, active_var = parts[0]
+        for next_ratio, next_mean, next_var in parts[1:]:
+            lead, step = next_ratio - log_ratio, next_mean - active_mean
+            share, rest = torch.sigmoid(lead), torch.sigmoid(-lead)
+            active_var = rest * active_var + share * (next_var + rest * _square(step))
             active_mean = rest * active_mean + share * next_mean
             log_ratio = torch.logaddexp(log_ratio, next_ratio)
 
-        log_odds = self.log_odds + log_odds_shift + log_ratio.sum(1, keepdim=True)
+        log_odds = torch.add(self.log_odds + log_odds_shift, pooled(log_ratio), alpha=r.shape[1])
         log_odds = log_odds.clamp(-40, 40)  # beyond this, only slow denormal numbers would change
         active, idle = torch.sigmoid(log_odds), torch.sigmoid(-log_odds)
-        return Posterior(active * active_mean, active * pooled(active_var + idle * abs2(active_mean)), active)
+        x = (active * active_mean).to(r.dtype).expand_as(r)
+        return Posterior(x, active * pooled(idle * _square(active_mean) + active_var), active)
 
     def mmse(self, r_var: Tensor, complex_data: bool = False) -> Tensor:
         """The posterior variance averaged over r = x + N(0, r_var), for one snapshot and a 1-D tensor of variances.
@@ -119,6 +129,10 @@ class Prior:
         sources = [(1 - self.activity, 0.0, 0.0), *((self.activity * w, m, v) for w, m, v in self.components)]
         parts = [share * self.denoise(m + (r_var + v).sqrt() * nodes, r_var).var for share, m, v in sources]
         return (torch.stack(parts).sum(0) @ weights / weights.sum()).flatten()
+
+
+def _square(value: Tensor | complex) -> Tensor | float:
+    return abs2(value) if isinstance(value, Tensor) else abs(value) ** 2
 
 
 def gaussian_mixture(weights: Sequence[float], means: Sequence[complex], variances: Sequence[float]) -> Prior:

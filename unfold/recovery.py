@@ -71,6 +71,7 @@ def recover(
     if noise_var is None and isinstance(method, Network) and method.layer(0).needs_noise_var:
         noise_var = method.setting.noise_var
     solve, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
+    require_memory(3 * M * N * dtype.itemsize, f"working with a {M}x{N} matrix", device)
     cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N)) * dtype.itemsize + 16 * batch.shape[
         1
     ] * N * dtype.itemsize

@@ -3,6 +3,13 @@
 defaults:
   - override /problem: doa
   - override /model: exact_sbl
-training:
-  batch_size: 32
+model:
+  tied: false
+training:  # rare misplaced sources make half of the error, so the batches are large and the loss is the plain MSE
+  batch_size: 64
   joint_steps: 400
+  patience: 400
+  loss: mse
+  earlier_weight: 0.002
+  validate_every: 100
+  validation_size: 1000

@@ -10,9 +10,9 @@ layers: 24
 training:
   batch_size: 64
   steps: 0
-  joint_steps: 6000
-  patience: 6000
+  joint_steps: 5000
+  patience: 5000
   lr: 0.008
   earlier_weight: 0.08
-  validate_every: 500
+  validate_every: 1000
   validation_size: 9600

@@ -32,7 +32,7 @@ def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
     with one_line_errors():
         try:
-            hydra.main(str(CONF), name, version_base="1.3")(task)()
+            hydra.main(str(CONF), name, version_base="1.3")(one_line_errors()(task))()
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(_shortened(error)) from None
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from unfold.algebra import norm2, times, total
+from unfold.algebra import norm2, scaled, times, total
 from unfold.layers.base import Layer
-from unfold.layers.denoisers import scaled_posterior, soft_threshold
 from unfold.layers.slots import Adjoint, Gains, Scalar
+from unfold.layers.threshold import soft_divergence, soft_threshold
 from unfold.measurement import Measurement
 from unfold.priors import Prior
 
@@ -53,13 +53,14 @@ class Amp(Layer):
 
     def forward(self, state: AmpState, measurement: Measurement) -> AmpState:
         matrix, gains = measurement.matrix, self.gains()
-        v = measurement.residual(state.x) + state.onsager
-        r = state.x + times(self.B(self.B_start(matrix)), gains.step * v)
+        v = measurement.residual(state.x).add_(state.onsager)
+        r = times(self.B(self.B_start(matrix)), scaled(gains.step, v)).add_(state.x)
         r_var = gains.temperature * norm2(v) / matrix.M + 1e-20
         if self.prior is None:
-            gain, slope = soft_threshold(r, MINIMAX_THRESHOLD * r_var.sqrt())
-            x = gain * r
+            threshold = MINIMAX_THRESHOLD * r_var.sqrt()
+            x = soft_threshold(r, threshold)
+            divergence = soft_divergence(x, threshold)
         else:
-            x, x_var, _ = scaled_posterior(self.prior, r, r_var, matrix.unit, gains.bias)
-            slope = x_var / r_var
-        return AmpState(gains.output * x, v * (gains.output * total(slope) / matrix.M))
+            x, x_var, _ = self.prior.denoise(r, r_var, gains.bias, matrix.unit)
+            x, divergence = gains.output * x, gains.output * total(x_var) / r_var
+        return AmpState(x, v * (divergence / matrix.M))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, norm2, times, total
+from unfold.algebra import norm2, scaled, times, total
 from unfold.layers.base import Layer
-from unfold.layers.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_variance
+from unfold.layers.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_prior_var, em_variance
 from unfold.layers.slots import Adjoint, Gains, LearnedGains, Scalar
 from unfold.measurement import Measurement
 
@@ -39,7 +39,7 @@ class EmUpdate(nn.Module):
         if state.onsager is None:
             prior_var, noise_var = torch.ones_like(state.x_var), state.noise_var
         else:
-            prior_var = em_variance(energy(state.x) + state.x_var)
+            prior_var = em_prior_var(state.x, state.x_var)
             noise_var = em_variance(norm2(residual) + times(matrix.column_energy(), state.x_var), matrix.M)
         if measurement.noise_var is not None:  # only a floor: held at the true value from the start, AMP-SBL diverges
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
@@ -104,8 +104,8 @@ class AmpSbl(Layer):
             residual = v = y
         else:
             residual = y - times(self.A(matrix.A), state.x)
-            v = residual + gains.onsager * state.onsager
-        r = state.x + times(self.B(self.B_start(matrix)), gains.step * v)
+            v = residual + scaled(gains.onsager, state.onsager)
+        r = times(self.B(self.B_start(matrix)), scaled(gains.step, v)).add_(state.x)
         (gain, slope), r_var, noise_var = self.update(r, residual, state, measurement)
         return AmpSblState(gain * r, gain * r_var, noise_var, v * (total(slope) / matrix.M))
 

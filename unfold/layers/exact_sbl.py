@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unfold.algebra import degrees, energy, norm2, total
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
-from unfold.layers.m_step import Start, em_variance
+from unfold.layers.m_step import Start, em_prior_var, em_variance
 from unfold.layers.slots import Controller, LearnedGains, Scalar
 from unfold.measurement import Measurement
 
@@ -48,7 +48,7 @@ class EmStep(nn.Module):
 
     def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
         expected = fit.residual_energy + total(determined(state)) * state.noise_var
-        return em_variance(energy(state.x) + posterior_var(state)), em_variance(expected, measurement.matrix.M)
+        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.matrix.M)
 
 
 class MacKayStep(nn.Module):

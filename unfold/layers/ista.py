@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, nonzero, times
+from unfold.algebra import energy, nonzero, scaled, times
 from unfold.errors import require
 from unfold.layers.base import Layer
-from unfold.layers.denoisers import soft_threshold
 from unfold.layers.m_step import PAPER_POWER
 from unfold.layers.slots import Gains, Scalar
+from unfold.layers.threshold import soft_threshold
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 
@@ -19,11 +19,19 @@ class IstaState(NamedTuple):
     x: Tensor
     lookahead: Tensor  # where the next gradient is taken
     t: Tensor  # of Beck and Teboulle's momentum
+    threshold: Tensor
 
 
 class IstaGains(NamedTuple):
     step: Scalar = 1.0
     threshold: Scalar = 1.0
+
+
+class Gradient(nn.Module):
+    """B = A^H / ||A||_2^2, the longest step that is sure to descend."""
+
+    def forward(self, matrix: Matrix) -> Tensor:
+        return matrix.adjoint() / matrix.largest_square()
 
 
 class LassoThreshold(nn.Module):
@@ -39,9 +47,9 @@ class LassoThreshold(nn.Module):
 
     def forward(self, measurement: Measurement) -> Tensor:
         if self.penalty is None:
-            return 1.2 * measurement.known_noise_var().sqrt() * _safe_step(measurement.matrix)
+            return 1.2 * measurement.known_noise_var().sqrt() / measurement.matrix.largest_square()
         assert measurement.unit is not None and measurement.matrix.unit is not None
-        return self.penalty / nonzero(measurement.unit) / measurement.matrix.unit * _safe_step(measurement.matrix)
+        return self.penalty / nonzero(measurement.unit) / measurement.matrix.unit / measurement.matrix.largest_square()
 
 
 class Ista(Layer):
@@ -67,7 +75,7 @@ class Ista(Layer):
     ) -> None:
         super().__init__()
         self.threshold, self.momentum, self.trusted = threshold, momentum, trusted
-        self.B, self.B_start, self.S = B or nn.Identity(), B_start, S
+        self.B, self.B_start, self.S = B or nn.Identity(), B_start or Gradient(), S
         self.needs_noise_var = threshold is not None and threshold.penalty is None
         self.gains = gains(IstaGains())
 
@@ -75,28 +83,22 @@ class Ista(Layer):
         return measurement.normalised(PAPER_POWER)
 
     def init(self, measurement: Measurement) -> IstaState:
-        return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0))
+        threshold = measurement.full(0.1) if self.threshold is None else self.threshold(measurement)
+        return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0), threshold)
 
     def forward(self, state: IstaState, measurement: Measurement) -> IstaState:
         matrix, gains, z = measurement.matrix, self.gains(), state.lookahead
-        B, step = (matrix.adjoint(), _safe_step(matrix)) if self.B_start is None else (self.B_start(matrix), 1.0)
-        r = z + times(self.B(B), gains.step * step * measurement.residual(z))
+        r = times(self.B(self.B_start(matrix)), scaled(gains.step, measurement.residual(z))).add_(z)
         if self.S is not None:
             r = r + times(self.S(z.new_zeros(1, 1, 1)), z)
-        threshold = gains.threshold * (0.1 if self.threshold is None else self.threshold(measurement))
-        gain = soft_threshold(r, threshold).gain
+        x = soft_threshold(r, scaled(gains.threshold, state.threshold))
         if count := round(self.trusted * matrix.N):
             size = energy(r)
-            gain = torch.where((size >= size.topk(count).values[..., -1:]) & (gain > 0), 1, gain)
-        x = gain * r
+            x = torch.where((size >= size.topk(count).values[..., -1:]) & (x != 0), r, x)
         if not self.momentum:
-            return IstaState(x, x, state.t)
+            return IstaState(x, x, state.t, state.threshold)
         t = 0.5 + (0.25 + state.t**2).sqrt()
-        return IstaState(x, torch.addcmul(x, (state.t - 1) / t, x - state.x), t)
+        return IstaState(x, torch.lerp(x, state.x, ((1 - state.t) / t).to(x.dtype)), t, state.threshold)
 
     def multiplications(self, M: int, N: int) -> int:
         return 2 * M * N + (0 if self.S is None else N * N)
-
-
-def _safe_step(matrix: Matrix) -> Tensor:
-    return 1 / nonzero(matrix.rotation(False).Phi.row_energy().amax(-1, keepdim=True))

@@ -11,12 +11,19 @@ from unfold.layers.slots import LearnedGains, Scalar
 from unfold.measurement import Measurement
 
 HYPER = 1e-10  # a = b = c = d of the Gamma hyperpriors
+KERNEL_FROM_ENTRIES = 2**15  # smaller jobs would gain little, and have to import Numba
 PAPER_POWER = 0.1  # E|x_n|^2 on the problem for which alpha = gamma = 1 is the published start
 
 
 def em_variance(expected_energy: Tensor, count: Tensor | int = 1) -> Tensor:
     """The inverse of a precision's Gamma posterior mean, given the expected energy of `count` samples."""
     return (expected_energy + 2 * HYPER) / (count + 2 * HYPER)
+
+
+def em_prior_var(x: Tensor, x_var: Tensor) -> Tensor:
+    """`em_variance` of |x|^2 + x_var, whose divisor 1 + 2e-10 is left out."""
+    expected = torch.addcmul(x_var, x, x) if degrees(x) == 1 else energy(x) + x_var
+    return expected.add_(2 * HYPER)
 
 
 class Start:
@@ -73,20 +80,28 @@ class PowerLaw(nn.Module):
 
     def forward(self, r: Tensor, r_var: Tensor, offset: Tensor | None = None) -> Shrinkage:
         gains, D = self.gains(offset), degrees(r)
-        scale = 1 / (r_var * gains.width)
-        r_energy = energy(r)
+        r_energy, scale = energy(r), (r_var * gains.width).reciprocal()
+        log_odds = torch.addcmul(gains.odds.log(), gains.noise_exponent - 0.3, r_var.log() + 1, value=D)
+        log_odds = torch.add(log_odds, gains.odds_per_degree, alpha=D - 1).clamp_max(30 * D)
+        power, ceiling, steepness = D * gains.exponent, (1 + gains.floor * r_var).reciprocal(), 2 * gains.exponent
+        if not self.structure and _suits_kernel(r_energy, log_odds):
+            from unfold.fast.power_law import shrink
+
+            return Shrinkage(*shrink(r_energy, scale, log_odds, power, ceiling, steepness))
+
         own = r_energy * scale
         base = own + 1
         for slot in self.structure:
             base = torch.addcmul(base, slot(r_energy), scale)
-        log_odds = gains.odds.log() + (D - 1) * gains.odds_per_degree
-        log_odds = log_odds + D * (gains.noise_exponent - 0.3) * (r_var.log() + 1)
-        active = torch.sigmoid(
-            torch.addcmul(-log_odds.clamp_max(30 * D), D * gains.exponent, base.log()).clamp_min(-30)
-        )
-        gain = active / (1 + gains.floor * r_var)
-        steepness = (1 - active) * own / base
-        return Shrinkage(gain, torch.addcmul(gain, gain * steepness, 2 * gains.exponent))
+        active = torch.sigmoid(torch.addcmul(-log_odds, power, base.log()).clamp_min(-30))
+        gain = ceiling * active
+        return Shrinkage(gain, torch.addcmul(gain, gain * (1 - active) * own / base, steepness))
+
+
+def _suits_kernel(r_energy: Tensor, log_odds: Tensor) -> bool:
+    if torch.compiler.is_compiling() or log_odds.requires_grad or r_energy.requires_grad:
+        return False
+    return r_energy.numel() >= KERNEL_FROM_ENTRIES and r_energy.is_cpu and r_energy.dtype == torch.float32
 
 
 class Neighbours(nn.Module):

@@ -17,16 +17,16 @@ def lmmse(p: Tensor, p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Ma
 
     The last form does not cancel when the noise is tiny.
     """
-    d = (Phi.row_energy() + noise_var / p_var).reciprocal()
+    d = (Phi.row_energy() + noise_var / p_var).reciprocal_()
     _, passed, spread = weighted_sums(Phi.row_sums(), d).split(1, -1)
     passed = passed.clamp_min(1e-30)
-    r = p + times(Phi.adjoint(), d * (Phi.N / passed) * residual)
+    r = times(Phi.adjoint(), (d * residual).mul_(Phi.N / passed)).add_(p)
     return r, (p_var * (Phi.N - Phi.rank()) + noise_var * spread) / passed
 
 
 def misfits(p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Matrix) -> tuple[Tensor, Tensor]:
     """The factors by which the residual asks `noise_var` and `p_var` to grow. Both are 1 at the evidence's maximum."""
-    precision = torch.addcmul(noise_var, p_var, Phi.row_energy()).reciprocal()
+    precision = torch.addcmul(noise_var, p_var, Phi.row_energy()).reciprocal_()
     seen = weighted_sums(Phi.row_sums(), energy(precision * residual))
     noise_misfit, prior_misfit, _ = (seen / weighted_sums(Phi.row_sums(), precision)).clamp(1e-6, 1e6).split(1, -1)
     return noise_misfit, prior_misfit

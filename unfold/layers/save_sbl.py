@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, norm2, times
+from unfold.algebra import norm2, times
 from unfold.layers.base import Layer
-from unfold.layers.m_step import Start, em_variance
+from unfold.layers.m_step import Start, em_prior_var, em_variance
 from unfold.measurement import Measurement
 
 BLOCK = 32
@@ -54,7 +54,7 @@ class SaveSbl(Layer):
         noise_var = em_variance(norm2(residual) + times(matrix.column_energy(), x_var), matrix.M)
         if measurement.noise_var is not None:  # only a floor: a small noise variance from the start stalls the sweeps
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
-        return SaveState(x, x_var, em_variance(energy(x) + x_var), noise_var, residual)
+        return SaveState(x, x_var, em_prior_var(x, x_var), noise_var, residual)
 
     def variances(self, state: SaveState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return state.x_var, state.noise_var

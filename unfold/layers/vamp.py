@@ -9,7 +9,6 @@ from unfold.algebra import energy, mean, nonzero, norm2, total
 from unfold.errors import require
 from unfold.layers import rotated
 from unfold.layers.base import Layer
-from unfold.layers.denoisers import scaled_posterior
 from unfold.layers.slots import Gains, Scalar
 from unfold.measurement import Measurement
 from unfold.priors import Prior, bernoulli_gaussian
@@ -76,7 +75,7 @@ class Vamp(Layer):
             share = (mean(state.x_var) / state.r_var).clamp_min(1e-6)
             step = self.step * (share < 1).to(share.dtype)  # a precision that is not positive keeps the old message
             share = share / nonzero(1 - share)
-            p = p + step * (state.x + share * (state.x - state.r) - p)
+            p = torch.lerp(p, torch.lerp(state.x, state.r, -share.to(p.dtype)), step.to(p.dtype))
             p_var = torch.lerp(p_var, (gains.var * state.r_var * share).clamp_min(1e-30), step)
         residual = measurement.residual(p)
         if measurement.noise_var is None:
@@ -88,10 +87,10 @@ class Vamp(Layer):
 
         r_var, activity, power = gains.temperature * r_var, state.activity, state.power
         if self.prior is not None:
-            x, x_var, _ = scaled_posterior(self.prior, r, r_var, Phi.unit, gains.bias)
+            x, x_var, _ = self.prior.denoise(r, r_var, gains.bias, Phi.unit)
         else:
             for _ in range(5):
-                x, x_var, active = scaled_posterior(EVEN_ODDS, r, r_var, power.sqrt(), activity.logit() + gains.bias)
+                x, x_var, active = EVEN_ODDS.denoise(r, r_var, activity.logit() + gains.bias, power.sqrt())
                 activity = mean(active).clamp(0.5 / Phi.N, 1 - 1e-4)
                 power = (norm2(x) + total(x_var)) / (activity * Phi.N) + 1e-14
                 r_var = (norm2(r - x) + total(x_var)) / Phi.N + 1e-14

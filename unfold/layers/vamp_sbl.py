@@ -19,6 +19,7 @@ class Trend(NamedTuple):
     """How a vector's iterations are going, for the controller."""
 
     move: Tensor  # the last undamped change of p
+    pace: Tensor  # its norm
     turn: Tensor  # the cosine between the last two: negative while p oscillates
     noise_misfit: Tensor
     prior_misfit: Tensor
@@ -29,7 +30,8 @@ class Trend(NamedTuple):
 class VampSblState(NamedTuple):
     x: Tensor
     r: Tensor | None  # None before the first iteration
-    r_var: Tensor
+    r_var: Tensor  # as the M-step takes it, which learning may scale
+    error_var: Tensor  # as the linear stage gives it
     slope: Tensor  # dx/dr
     divergence: Tensor  # its mean
     p: Tensor
@@ -61,7 +63,7 @@ class VampSbl(Layer):
     """
 
     max_iterations = 40
-    tolerance = 2e-3  # of ||x_new - x||^2 over the posterior variance
+    tolerance = 0.04
 
     def __init__(self, m_step: PowerLaw, hidden: int = 0) -> None:
         super().__init__()
@@ -76,8 +78,8 @@ class VampSbl(Layer):
     def init(self, measurement: Measurement) -> VampSblState:
         Phi, x, one = measurement.matrix, measurement.zeros(), measurement.full(1.0)
         noise_var = 0.01 * Phi.N / Phi.rank() if measurement.noise_var is None else measurement.known_noise_var()
-        trend = None if self.controller is None else Trend(x, 0 * one, one, one, 0.1 * one, 0 * one)
-        return VampSblState(x, None, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
+        trend = None if self.controller is None else Trend(x, 0 * one, 0 * one, one, one, 0.1 * one, 0 * one)
+        return VampSblState(x, None, one, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
 
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
         Phi, own_offset, m_step_offset = measurement.matrix, None, None
@@ -88,27 +90,28 @@ class VampSbl(Layer):
         p, p_var, noise_var, trend, residual = state.p, state.p_var, state.noise_var, state.trend, measurement.y
         if state.r is not None:
             a, step = state.divergence, torch.sigmoid(2 + 3 * gains.damping)
-            onsager = (gains.onsager * a).clamp_max(0.95)
-            move = torch.addcmul(state.x - p, onsager / (1 - onsager), state.x - state.r)
+            stretch = (1 - gains.onsager * a).clamp_min(0.05).reciprocal()
+            move = torch.lerp(state.r, state.x, stretch.to(p.dtype)).sub_(p)
             p = torch.addcmul(p, step, move)
-            p_var = p_var + step * (gains.var * state.r_var * a / (1 - a) - p_var)
+            p_var = torch.addcmul(p_var, step, gains.var * state.r_var * a / (1 - a) - p_var)
             residual = measurement.residual(p)
             noise_misfit, prior_misfit = rotated.misfits(p_var, noise_var, residual, Phi)
             p_var = (p_var * prior_misfit ** gains.prior_rate.clamp_max(2)).clamp(TINY, 1e4)
             if measurement.noise_var is None:
                 noise_var = (noise_var * noise_misfit ** gains.noise_rate.clamp_max(2)).clamp(TINY, 1e4)
             if trend is not None:
-                turn = _cosine(move.detach(), trend.move)
-                trend = trend._replace(
-                    move=move.detach(), turn=turn, noise_misfit=noise_misfit, prior_misfit=prior_misfit
-                )
+                move = move.detach()
+                pace = norm2(move).sqrt()
+                turn = pooled(torch.linalg.vecdot(move, trend.move).real.unsqueeze(-1)) / (pace * trend.pace + 1e-30)
+                trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age)
 
-        r, r_var = rotated.lmmse(p, p_var, noise_var, residual, Phi)
-        r_var = (gains.temperature * r_var).clamp(TINY, 1e8)
+        r, error_var = rotated.lmmse(p, p_var, noise_var, residual, Phi)
+        r_var = (gains.temperature * error_var).clamp(TINY, 1e8)
         gain, slope = self.m_step(r, r_var, m_step_offset)
         if trend is not None:
             trend = trend._replace(activity=mean(gain), age=trend.age + 1)
-        return VampSblState(gain * r, r, r_var, slope, mean(slope).clamp(1e-3, 0.9), p, p_var, noise_var, trend)
+        divergence = mean(slope).clamp(1e-3, 0.9)
+        return VampSblState(gain * r, r, r_var, error_var, slope, divergence, p, p_var, noise_var, trend)
 
     def features(self, state: VampSblState, measurement: Measurement) -> list[Tensor]:
         """What the controller sees, each of order 1."""
@@ -134,12 +137,12 @@ class VampSbl(Layer):
         ]
 
     def variances(self, state: VampSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
-        return state.slope * state.r_var, state.noise_var
+        return state.slope * state.error_var, state.noise_var
 
     def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:
-        uncertainty = after.divergence * after.r_var
-        return norm2(after.x - before.x) <= measurement.matrix.N * (self.tolerance * uncertainty + TINY)
-
-
-def _cosine(u: Tensor, v: Tensor) -> Tensor:
-    return pooled(total((u * v.conj()).real)) / (norm2(u).sqrt() * norm2(v).sqrt() + 1e-30)
+        """The change still to come, as a geometric series, is small against the posterior variance."""
+        rate: Scalar = 0.8
+        if before.trend is not None and after.trend is not None:
+            rate = (after.trend.pace / (before.trend.pace + 1e-30)).clamp_max(rate)
+        allowed = self.tolerance * (1 - rate) ** 2 * after.divergence * after.error_var + TINY
+        return norm2(after.x - before.x) <= measurement.matrix.N * allowed

@@ -14,7 +14,6 @@ from unfold.errors import require_choice
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
-from unfold.priors import bernoulli_gaussian
 from unfold.problems import seeds
 from unfold.problems.matrices import gaussian, with_condition_number
 from unfold.problems.problem import Batch, Problem, Source
@@ -39,8 +38,7 @@ class Mixture(Source):
     def __init__(self, config: ProblemConfig, seed: int = 0) -> None:
         require_choice("problem.matrix of the mixture", config.matrix, FAMILIES)
         self.config, self.seed = config, seed
-        M, N, prior = config.m, config.n, bernoulli_gaussian(config.activity)
-        self.setting = Setting(M, N, False, False, M**-0.5, prior, None, (N,), False, (N,), 1, 0.0)
+        self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
 
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         device = generator.device
@@ -55,7 +53,7 @@ class Mixture(Source):
         groups = count // GROUP if count % GROUP == 0 else 1
         x = torch.cat([_signals(A, family, (count // groups, snapshots), rng, generator) for _ in range(groups)])
         y = times(A[None], x)
-        snr_db = np.where(rng.random(groups) < 0.05, rng.uniform(-15, 0, groups), rng.triangular(-2, 10, 60, groups))
+        snr_db = np.where(rng.random(groups) < 0.05, rng.uniform(-15, 0, groups), rng.triangular(-6, 3, 60, groups))
         snr_db = np.where(rng.random(groups) < 0.12, rng.uniform(50, 100, groups), snr_db)
         noise_var = abs2(y).reshape(groups, -1).mean(1) * torch.from_numpy(10 ** (-snr_db / 10))
         noise_var = noise_var.repeat_interleave(count // groups).reshape(-1, 1, 1)

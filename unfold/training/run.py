@@ -18,7 +18,7 @@ from unfold.inputs import chunk_size, pick_device
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Profile
 from unfold.limits import require_memory
-from unfold.models import CUSTOM, build_layers
+from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
 from unfold.problems import seeds
 from unfold.problems.mixture import build_problem
@@ -89,6 +89,9 @@ def run(
     if rank == 0 and config.resume is None:
         require_unused(config.out)
 
+    sizes = config.problem
+    if problem is None and not (sizes.shape or sizes.matrix_file or sizes.signal_file or sizes.dictionary_file):
+        _require_room(config, Setting.plain(sizes.m, sizes.n, not sizes.redraw), custom, device)  # before drawing A
     problem = problem or build_problem(
         config.problem, config.seed, A=state.get("true_matrix"), given_A=state.get("matrix")
     )
@@ -149,6 +152,21 @@ def _state_to_resume(config: TrainConfig, settings: dict[str, Any]) -> dict[str,
     return state
 
 
+def _require_room(
+    config: TrainConfig, setting: Setting, custom: Callable[[], Layer] | None, device: torch.device
+) -> None:
+    """Refuse a run whose weights, optimiser state and activations cannot fit, without allocating any of them."""
+    with torch.device("meta"):
+        sketch = build_layers(config.model, 1, setting, custom)[0]
+    weights = sum(p.numel() for p in sketch.parameters() if p.requires_grad)
+    require(weights, f"model {config.model['name']} has nothing to learn on this problem")
+    copies = 1 if config.model["tied"] or config.model.get("tied_matrices") else config.layers
+    numbers = config.training.batch_size * setting.snapshots * sketch.workspace(setting.M, setting.N)
+    activations = (config.layers + 1) * (numbers * (8 if setting.is_complex else 4) + 4 * weights)
+    what = f"training {config.layers} layers of {setting.M}x{setting.N} on batches of {config.training.batch_size}"
+    require_memory(4 * 7 * copies * weights + activations + 10**5 * config.layers, what, device)
+
+
 def _build_network(
     config: TrainConfig,
     settings: dict[str, Any],
@@ -156,18 +174,9 @@ def _build_network(
     custom: Callable[[], Layer] | None,
     device: torch.device,
 ) -> Network:
-    """The untrained network, once it is clear that training it fits in memory."""
-    setting, itemsize = problem.setting, 8 if problem.setting.is_complex else 4
-    with torch.device("meta"):
-        sketch = build_layers(config.model, 1, setting, custom)[0]
-    weights = sum(p.numel() for p in sketch.parameters() if p.requires_grad)
-    require(weights, f"model {config.model['name']} has nothing to learn on this problem")
-    copies = 1 if config.model["tied"] or config.model.get("tied_matrices") else config.layers
-    vectors = config.training.batch_size * setting.snapshots
-    activations = (config.layers + 1) * (vectors * sketch.workspace(setting.M, setting.N) * itemsize + 4 * weights)
-    what = f"training {config.layers} layers of {setting.M}x{setting.N} on batches of {config.training.batch_size}"
-    require_memory(4 * 9 * copies * weights + activations + 10**5 * config.layers, what, device)
-
+    """The untrained network, on its device."""
+    setting = problem.setting
+    _require_room(config, setting, custom, device)
     layers = build_layers(config.model, config.layers, setting, custom)
     network = Network(layers, setting, settings, problem.A, problem.true_A, problem.dictionary)
     if profiles := [module for module in network.modules() if isinstance(module, Profile)]:

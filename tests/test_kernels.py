@@ -212,3 +212,17 @@ def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "triton"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("snapshots", "dtype"), [(1, torch.float32), (3, torch.complex64)])
+def test_the_power_law_kernel_matches_torch(snapshots, dtype):
+    from unfold.layers.m_step import KERNEL_FROM_ENTRIES, PowerLaw
+
+    generator, m_step = torch.Generator().manual_seed(0), PowerLaw()
+    r = torch.randn(KERNEL_FROM_ENTRIES // 100, snapshots, 101, dtype=dtype, generator=generator) * torch.logspace(-6, 2, 101)
+    r_var = torch.logspace(-13, 2, len(r)).view(-1, 1, 1)
+    offset = 0.3 * torch.randn(len(r), 1, 6, generator=generator)
+    with torch.no_grad():
+        fused = m_step(r, r_var, offset)
+    assert "unfold.fast.power_law" in sys.modules
+    torch.testing.assert_close(fused, m_step(r, r_var, offset), atol=1e-5, rtol=1e-4)

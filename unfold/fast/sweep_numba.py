@@ -5,12 +5,9 @@ u = C^-1 a, and the other applies its rank-one updates to C^-1. In between, an u
 """
 
 import math
-import os
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +18,13 @@ from torch import Tensor
 from unfold.fast import sweep_simd as simd
 from unfold.fast.sweep import KEEP, VAMPIRE, RuleArrays
 from unfold.fast.sweep_simd import LANES, add_product, add_scaled, clear, dot, inlined, prefetch, scale
+from unfold.fast.threads import share
 from unfold.layers.crossovers import TABLE_RANGE, TABLE_SIZE, VAR_FLOOR, Sites
 from unfold.layers.sweep import Linear
 from unfold.priors import Posterior
 
 MAX_ROWS = 1024  # beyond these two, torch's large products take over
 MAX_FACTORISED_ROWS = 128
-THREAD_WORK = 2**21  # multiplications that are worth starting a thread for
 EPSILON = float(np.finfo(np.float64).eps)
 
 Array = np.ndarray
@@ -58,7 +55,7 @@ def sweep(
 
 def argsort(keys: Tensor) -> Tensor:
     (batch, N), rows, order = keys.shape, keys.numpy(), np.full(keys.shape, -1, np.int64)
-    _share(lambda first, last: _argsort(rows[first:last], order[first:last]), batch, N * N)
+    share(lambda first, last: _argsort(rows[first:last], order[first:last]), batch, N * N)
     return torch.from_numpy(order)
 
 
@@ -68,23 +65,7 @@ def _run(kernel: Callable[..., None], batch: int, updates: int, A: Tensor, *othe
     def work(first: int, last: int) -> None:
         kernel(first, last, Scratch(*(simd.zeros(rows, M) for rows in (N, M, 1, LANES, LANES, LANES))), *arrays)
 
-    _share(work, batch, (updates + LANES) * M * M)
-
-
-def _share(work: Callable[[int, int], None], batch: int, cost: int) -> None:
-    """Share the vectors, each of about `cost` multiplications, among as many threads as torch uses."""
-    threads = min(torch.get_num_threads(), batch, batch * cost // THREAD_WORK)
-    if threads <= 1:
-        work(0, batch)
-    else:
-        edges = [batch * thread // threads for thread in range(threads + 1)]
-        list(_pool(os.getpid(), torch.get_num_threads()).map(work, edges[:-1], edges[1:]))
-
-
-@lru_cache(maxsize=1)
-def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """A forked process inherits no threads, and so needs its own."""
-    return ThreadPoolExecutor(threads)
+    share(work, batch, (updates + LANES) * M * M)
 
 
 def _numpy(value: Any) -> Any:

@@ -219,7 +219,8 @@ def test_the_power_law_kernel_matches_torch(snapshots, dtype):
     from unfold.layers.m_step import KERNEL_FROM_ENTRIES, PowerLaw
 
     generator, m_step = torch.Generator().manual_seed(0), PowerLaw()
-    r = torch.randn(KERNEL_FROM_ENTRIES // 100, snapshots, 101, dtype=dtype, generator=generator) * torch.logspace(-6, 2, 101)
+    r = torch.randn(KERNEL_FROM_ENTRIES // 100, snapshots, 101, dtype=dtype, generator=generator)
+    r *= torch.logspace(-6, 2, 101)
     r_var = torch.logspace(-13, 2, len(r)).view(-1, 1, 1)
     offset = 0.3 * torch.randn(len(r), 1, 6, generator=generator)
     with torch.no_grad():

@@ -20,6 +20,12 @@ class Solution(NamedTuple):
     iterations: Tensor
     ok: Tensor
 
+    @staticmethod
+    def combine(function: Callable[..., Tensor], *solutions: "Solution") -> "Solution":
+        """`function` of the solutions' fields, one field at a time."""
+        fields: list[Any] = [None if parts[0] is None else function(*parts) for parts in zip(*solutions)]
+        return Solution(*fields)
+
 
 def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
     """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.
@@ -59,7 +65,7 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
     if len(parts) == 1:
         return parts[0]
     order = torch.cat(places).argsort()
-    return Solution(*(None if f[0] is None else torch.cat(f)[order] for f in zip(*parts)))  # type: ignore[arg-type]
+    return Solution.combine(lambda *fields: torch.cat(fields)[order], *parts)
 
 
 def _solution(layer: Layer, iteration: int, state: Any, measurement: Measurement, settled: Tensor) -> Solution:

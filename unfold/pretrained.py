@@ -1,7 +1,7 @@
 """What `recover` does by default: the fast layers for every vector, and the exact ones for a second opinion."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -39,8 +39,7 @@ def solve(measurement: Measurement, iterations: int | None) -> Solution:
         rows = (coherent | ~solution.ok).flatten().nonzero().flatten()
         size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), rows.device, "the exact layers")
         for chunk in rows.split(size) if len(rows) else ():
-            better = _second_opinion(whitened.rows(chunk), rows_of(solution, chunk))
-            solution = Solution(*(old.index_copy(0, chunk, new.to(old.dtype)) for old, new in zip(solution, better)))
+            solution = _with_second_opinion(solution, whitened, chunk)
     return in_user_units(solution._replace(ok=solution.ok & _decided(solution, coherent)), whitened)
 
 
@@ -56,15 +55,17 @@ def _decided(solution: Solution, coherent: Tensor) -> Tensor:
     return doubt <= DOUBT * total(x_energy)
 
 
-def _second_opinion(measurement: Measurement, first: Solution) -> Solution:
-    """The likelier of the `first` answer and the exact layers'."""
+def _with_second_opinion(solution: Solution, measurement: Measurement, rows: Tensor) -> Solution:
+    """In `rows`, the likelier of the answer so far and the exact layers', which run in double precision."""
+    first, measurement = rows_of(solution, rows), measurement.rows(rows)
     y = wide(measurement.y)
     measurement = measurement._replace(y=y, matrix=measurement.matrix.to(y.dtype))
     exact = shipped("exact_sbl", y.device)
     second = iterate(exact.layer, measurement, exact.depth, exact=False)
     keep_first = _description_length(first, measurement) <= _description_length(second, measurement)
-    chosen = Solution(*(torch.where(keep_first, one, other) for one, other in zip(first, second)))
-    return chosen._replace(iterations=first.iterations + second.iterations)
+    chosen = Solution.combine(partial(torch.where, keep_first), first, second)
+    chosen = chosen._replace(iterations=first.iterations + second.iterations)
+    return Solution.combine(lambda old, new: old.index_copy(0, rows, new.to(old.dtype)), solution, chosen)
 
 
 def _description_length(solution: Solution, measurement: Measurement) -> Tensor:

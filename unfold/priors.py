@@ -80,10 +80,13 @@ class Prior:
         The shift is added to the prior's log-odds of a non-zero.
         """
         half = 1.0 if r.is_complex() else 0.5
-        parts = []  # for each component: the log of its evidence over that of zero, its posterior mean and variance
+        parts: list[
+            Any
+        ] = []  # for each component: the log of its evidence over that of zero, its posterior mean and variance
         for weight, mean, var in self.components:
             log_ratio: Any = math.log(weight)
-            part_mean, part_var, total_var = scale * mean, 0.0, r_var
+            part_var: Any = 0.0
+            part_mean, total_var = scale * mean, r_var
             if var:
                 total_var = r_var + var * scale**2
                 gain, rest = var * scale**2 / total_var, r_var / total_var

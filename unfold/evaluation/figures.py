@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from unfold.algebra import energy
 from unfold.dictionary import grid_angles
@@ -74,7 +74,8 @@ def _by_iteration(points: list[Point]) -> Figure:
         _finish(axes, "iteration or layer", metric)
         if lengths and max(lengths) >= 5 * min(lengths):
             axes.set_xscale("log")
-            axes.xaxis.set_major_formatter(ScalarFormatter())
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(lengths) <= 500 else (1,)))
+            axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
     return _with_legend(figure)
 
 
@@ -154,7 +155,8 @@ def _style(index: int, record: Record | None = None, marked: bool = True) -> dic
 def _band(axes: Axes, places: Sequence[float], intervals: list[Interval], index: int, record: Record) -> None:
     value, low, high = np.minimum(np.array(intervals), 100).T
     style = _style(index, record)
-    axes.plot(places, value, label=record.contender.label, markevery=0.06 if len(places) > 30 else 1, **style)
+    spacing = 0.06 if len(places) > 25 else 1
+    axes.plot(places, value, label=record.contender.label, markevery=spacing, zorder=3 - index / 100, **style)
     axes.fill_between(places, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 

@@ -95,22 +95,32 @@ class Ridge(nn.Module):
     def __init__(self, ridge: float) -> None:
         super().__init__()
         self.log_ridge = nn.Parameter(torch.tensor(math.log(ridge)))
-        self._frozen: tuple[Matrix, Tensor] | None = None  # B is computed once while the ridge does not train
-        self.register_load_state_dict_post_hook(_forget)
+        self._forget()
+        self.register_load_state_dict_post_hook(Ridge._forget)
+
+    def _forget(self, _: Any = None) -> None:
+        """The ridge may have a new value."""
+        self._key = object()
+        self._last: tuple[Matrix, Tensor] | None = None
 
     def forward(self, matrix: Matrix) -> Tensor:
-        if not self.log_ridge.requires_grad and self._frozen is not None and self._frozen[0] is matrix:
-            return self._frozen[1]
+        if not self.log_ridge.requires_grad and self._last is not None and self._last[0] is matrix:
+            return self._last[1]
+        if torch.compiler.is_compiling():
+            return self._compute(matrix)
+        if self.log_ridge.requires_grad:
+            self._forget()
+            return self._compute(matrix)
+        # A frozen B is kept with its matrix, so that it lives as long as any CUDA graph that reads it.
+        if (self._key,) not in matrix.derived:
+            matrix.derived[self._key,] = self._compute(matrix)
+        self._last = matrix, matrix.derived[self._key,]
+        return self._last[1]
+
+    def _compute(self, matrix: Matrix) -> Tensor:
         U_adjoint, Phi = matrix.rotation(False)
         rank = U_adjoint.shape[1]
         mean_square = Phi.row_energy().sum(-1, keepdim=True) / matrix.M
         inverse = 1 / (Phi.row_energy()[..., :rank] + self.log_ridge.exp() * mean_square)
         Phi_adjoint = Phi.adjoint()[..., :rank]
-        B = (Phi_adjoint * inverse / nonzero(times(abs2(Phi_adjoint), inverse).mT)) @ U_adjoint
-        if not torch.compiler.is_compiling():
-            self._frozen = None if self.log_ridge.requires_grad else (matrix, B)
-        return B
-
-
-def _forget(ridge: Ridge, _: Any) -> None:
-    ridge._frozen = None
+        return (Phi_adjoint * inverse / nonzero(times(abs2(Phi_adjoint), inverse).mT)) @ U_adjoint

@@ -20,10 +20,17 @@ from unfold.problems.problem import Batch, Problem, Source
 
 GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
 
-# For each value of problem.matrix, how often each family is drawn.
+# How often each family is drawn, for each value of problem.matrix.
+MIXTURES = ("ordinary", "coherent")
 FAMILIES = {
-    "ordinary": dict(iid=0.4, kappa=0.33, correlated=0.08, mean=0.06, sparse=0.04, blur=0.03, tall=0.06),
-    "coherent": dict(iid=0.2, kappa=0.08, correlated=0.1, sparse=0.05, blur=0.25, frame=0.25, tall=0.07),
+    "iid": (0.4, 0.2),
+    "kappa": (0.33, 0.08),
+    "correlated": (0.08, 0.1),
+    "mean": (0.06, 0),
+    "sparse": (0.04, 0.05),
+    "blur": (0.03, 0.25),
+    "frame": (0, 0.25),
+    "tall": (0.06, 0.07),
 }
 
 
@@ -36,7 +43,7 @@ class Mixture(Source):
     largest_batch = 8 * GROUP
 
     def __init__(self, config: ProblemConfig, seed: int = 0) -> None:
-        require_choice("problem.matrix of the mixture", config.matrix, FAMILIES)
+        require_choice("problem.matrix of the mixture", config.matrix, MIXTURES)
         self.config, self.seed = config, seed
         self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
 
@@ -44,8 +51,8 @@ class Mixture(Source):
         device = generator.device
         seed = int(torch.randint(2**62, (), generator=generator, device=device))
         rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-        shares = FAMILIES[self.config.matrix]
-        family = str(rng.choice(list(shares), p=list(shares.values())))
+        shares = [share[MIXTURES.index(self.config.matrix)] for share in FAMILIES.values()]
+        family = str(rng.choice(list(FAMILIES), p=shares))
         snapshots = 1 if rng.random() < 0.78 else round(_log_uniform(rng, 2, 16))
         is_complex = rng.random() < (0.7 if snapshots > 1 else 0.17)
         A = self._matrix(family, torch.complex128 if is_complex else torch.float64, snapshots, rng, generator)

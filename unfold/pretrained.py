@@ -1,7 +1,7 @@
 """What `recover` does by default: the fast layers for every vector, and the exact ones for a second opinion."""
 
 import math
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ def _with_second_opinion(solution: Solution, measurement: Measurement, rows: Ten
     exact = shipped("exact_sbl", y.device)
     second = iterate(exact.layer, measurement, exact.depth, exact=False)
     keep_first = _description_length(first, measurement) <= _description_length(second, measurement)
-    chosen = Solution.combine(partial(torch.where, keep_first), first, second)
+    chosen = Solution.combine(lambda one, other: torch.where(keep_first, one, other), first, second)
     chosen = chosen._replace(iterations=first.iterations + second.iterations)
     return Solution.combine(lambda old, new: old.index_copy(0, rows, new.to(old.dtype)), solution, chosen)
 

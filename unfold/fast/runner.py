@@ -1,4 +1,4 @@
-"""Inference that speeds itself up: compiled once a job is long enough to repay that, and graphed when launches dominate."""
+"""Inference that speeds itself up: compiled once a long job repays that, and graphed where launches dominate."""
 
 import threading
 import time

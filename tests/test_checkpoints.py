@@ -89,6 +89,23 @@ def test_a_network_follows_the_shape_and_precision_of_y(network):
     torch.testing.assert_close(network(y[1, 2].float()), x[1, 2].float(), atol=1e-4, rtol=0)
     many = y[0, 0].expand(30_000, 12)  # several chunks
     torch.testing.assert_close(network(many)[-1], x[0, 0])
+    torch.testing.assert_close(network.double()(y.float()), x.float())
+
+
+def test_a_network_of_snapshots_does_not_pool_unrelated_vectors():
+    network = unfold.train("vamp_sbl", small_problem(snapshots=3), layers=1, **QUICK)
+    assert network(torch.ones(5, 3, 12)).shape == (5, 3, 20)
+    with pytest.raises(unfold.InputError, match="3 snapshots"):
+        network(torch.ones(100, 12))
+
+
+def test_gradients_flow_after_a_call_in_inference_mode(network):
+    network = unfold.load("run")
+    with torch.inference_mode():
+        network(torch.ones(12))
+    y = torch.ones(12, requires_grad=True)
+    network(y).sum().backward()
+    assert y.grad.any()
 
 
 @pytest.mark.parametrize(("model", "is_complex"), [("lamp_sbl", False), ("vamp_sbl", True), ("vampire", False)])

@@ -86,6 +86,10 @@ def test_evaluate_takes_the_newest_run_and_leaves_no_litter(run):
         (["model=exact_sbl", "problem.m=2000", "problem.n=4000", "training.batch_size=10000"], "GB"),
         (["resume=absent"], "no run to resume"),
         (["layers"], "layers"),
+        (["+layer=3"], "no setting 'layer'"),
+        (["model=vamp_sbl", "model.hidden=true"], "model.hidden"),
+        (["problem=mixture", "problem.snr_db=30"], "mixture takes no problem.snr_db"),
+        (["experiment=sbl_fig3b"], "belongs to evaluate.py"),
     ],
 )
 def test_bad_settings_get_one_line_and_write_nothing(run, words, cause):
@@ -103,6 +107,10 @@ def test_bad_settings_get_one_line_and_write_nothing(run, words, cause):
         (["methods=[vamp,vamp]"], "label"),
         (["methods=[{method:vamp,label:'=1+1'}]"], "label"),
         (["methods=[{method:vamp,damping:1}]"], "damping"),
+        (["methods=[{method:pretrained,step:1}]"], "step"),
+        (["methods=[{model:lamp,device:cpu}]"], "device"),
+        (["methods=[{model:lamp,ridge:-1}]"], "ridge"),
+        (["experiment=doa"], "belongs to train.py"),
         (["methods=[vamp]", "errors=10"], "ser"),
         (["methods=[vamp]", "sweep.activity=[0.1,2]"], "activity"),
     ],
@@ -207,6 +215,18 @@ def test_recover_names_what_is_wrong(run):
     assert "--overwrite" in run(recover, "data.npz:y", *given, "--vectors", "rows")
     run(recover, "data.npz:y", *given, "--vectors", "rows", "--overwrite")
     assert nmse_db(np.load("x.npy"), x) < -30
+
+
+def test_recover_counts_the_vectors_on_which_a_checkpoint_diverges(run):
+    from unfold import checkpoint
+
+    run(train, *SHORT, "model=lamp_sbl_paper", "out=run")
+    network = unfold.load("run")
+    np.save("y.npy", np.random.default_rng(0).normal(size=(5, 12)))
+    assert "Warning" not in run(recover, "y.npy", "-o", "x.npy", "--checkpoint", "run")
+    network.layer(1).B.delta.copy_(100 * network.A.T)
+    checkpoint.save(network, Path("broken.ckpt"))
+    assert "5 of 5 vectors" in run(recover, "y.npy", "-o", "broken.npy", "--checkpoint", "broken.ckpt")
 
 
 def test_importing_the_package_leaves_the_heavy_libraries_out():

@@ -1,9 +1,13 @@
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from support import QUICK, small_problem
 
 import unfold
+from unfold.evaluation import run
 from unfold.evaluation.metrics import RatioTally
 
 
@@ -75,3 +79,30 @@ def test_learned_matrices_are_not_evaluated_on_another_matrix():
     network = unfold.train(problem=small_problem(), layers=1, **QUICK)
     with pytest.raises(unfold.InputError, match="own matrix"):
         unfold.evaluate(network, small_problem(seed=1))
+    network = unfold.train(problem=small_problem(D=np.eye(20)), layers=1, **QUICK)
+    with pytest.raises(unfold.InputError, match="own dictionary"):
+        unfold.evaluate(network, small_problem(dictionary="dct"))
+
+
+def test_a_named_problem_keeps_the_networks_matrix():
+    network = unfold.train(problem="ternary", seed=3, layers=1, **QUICK)
+    assert unfold.evaluate(network, "ternary", "vamp", trials=9, quiet=True).value("checkpoint", "ser") < 0.1
+
+
+def test_examples_that_were_trained_on_are_never_tested_on():
+    examples = np.random.default_rng(0).normal(size=(40, 20))
+    np.save("X.npy", examples)
+    network = unfold.train("vamp_sbl", small_problem(signal_file="X.npy"), layers=1, **QUICK)
+    with pytest.raises(unfold.InputError, match="only the last 8"):
+        unfold.evaluate(network, small_problem(signals=examples, test_examples=9))
+    np.save("X.npy", examples[::-1])
+    with pytest.raises(unfold.InputError, match="has changed since training"):
+        unfold.evaluate(network)
+
+
+def test_a_stopped_sweep_keeps_its_finished_points(monkeypatch):
+    measure = run._measure
+    monkeypatch.setattr(run, "_measure", lambda *given: measure(*given) if given[3]["snr_db"] == 10 else sys.exit(130))
+    with pytest.raises(SystemExit):
+        unfold.evaluate(None, small_problem(), "lmmse", trials=9, sweep={"snr_db": [10, 20]}, out="out", quiet=True)
+    assert Path("out/results.csv").read_text().splitlines()[1].endswith(",9,10.0")

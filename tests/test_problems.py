@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import small_problem
+from support import QUICK, small_problem
 
 import unfold
 
@@ -20,6 +20,8 @@ def draw(problem, count=4000, stream="test"):
         ("bernoulli_gaussian", {"m": 20, "n": 30, "redraw": True}),
         ("bernoulli_gaussian", {"dictionary": "dct", "oversampling": 2}),
         ("bernoulli_gaussian", {"prior": unfold.discrete([0, 1], [0.5, 0.5]), "A": np.ones((3, 9)) + np.eye(3, 9)}),
+        ("bernoulli_gaussian", {"m": 10, "n": 14, "exact_count": True}),
+        ("bernoulli_gaussian", {"prior": unfold.ternary(0.3), "exact_count": True}),
         ("mmwave", {"shape": [4, 8], "m": 16}),
         ("ternary", {}),
         ("activity", {}),
@@ -80,12 +82,12 @@ def test_examples_are_split_along_any_axis(axis):
 def test_an_ambiguous_axis_is_named():
     with pytest.raises(unfold.InputError, match="signal_axis"):
         small_problem(signals=np.ones((20, 20)))
-    assert small_problem(signals=np.ones((7, 20)), signal_axis=1).setting.N == 7
+    assert small_problem(n=7, signals=np.ones((7, 20)), signal_axis=1).setting.N == 7
 
 
 def test_complex_data_are_never_made_real():
     assert small_problem(signals=1j * np.ones((9, 20))).setting.is_complex
-    assert draw(small_problem(A=1j * np.ones((4, 6))), 2).measurement.y.is_complex()
+    assert draw(unfold.Problem(A=1j * np.ones((4, 6))), 2).measurement.y.is_complex()
     with pytest.raises(unfold.InputError, match="complex=True"):
         small_problem(signals=lambda count, generator: 1j * torch.ones(count, 20))
 
@@ -102,3 +104,37 @@ def test_the_solvers_see_matrix_times_dictionary(name):
     batch, D = draw(problem, 3), torch.kron(*problem.dictionary.factors)
     torch.testing.assert_close(batch.signal, batch.x @ D.mT)
     torch.testing.assert_close(batch.measurement.y, batch.x @ batch.measurement.A.mT)
+
+
+def test_an_own_prior_sets_the_exact_count():
+    assert (draw(unfold.Problem(n=20, prior=unfold.ternary(0.3), exact_count=True), 9).x.abs().sum(-1) == 6).all()
+
+
+@pytest.mark.parametrize("changes", [{"kappa": 10}, {"m": 5}, {"n": 7}, {"power_profile": 0.5}, {"redraw": True}])
+def test_settings_that_an_own_matrix_would_ignore_are_refused(changes):
+    np.save("A.npy", np.eye(4, 6))
+    for matrix in ({"A": np.eye(4, 6)}, {"matrix_file": "A.npy"}):
+        with pytest.raises(unfold.InputError, match=f"problem.{next(iter(changes))}"):
+            unfold.Problem(**matrix, **changes)
+        with pytest.raises(unfold.InputError, match="matrix|signal"):
+            unfold.Problem("ternary", m=4, n=6, **matrix).changed(**changes)
+
+
+def test_numpy_numbers_are_settings_like_any_other():
+    problem = unfold.Problem(seed=np.int64(1), m=np.int32(12), shape=np.array([4, 5]), snr_db=np.float32(10))
+    unfold.train("vamp_sbl", problem, layers=np.int64(2), hidden=np.int64(2), out="run", **QUICK)
+    assert unfold.load("run")(torch.ones(12), layers=np.int64(1)).shape == (4, 5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"m": 12.5}, "m"),
+        ({"seed": 0.5}, "seed"),
+        ({"prior": "ternary"}, "prior"),
+        ({"signals": np.tri(9, 20)[::-1] - np.eye(1, 20)}, "test examples are all zeros"),
+    ],
+)
+def test_a_bad_problem_is_named(changes, cause):
+    with pytest.raises(unfold.InputError, match=cause):
+        small_problem(**changes)

@@ -127,11 +127,19 @@ def test_resuming_from_any_round_gives_the_same_weights(model, stop_after, monke
     assert same_weights(whole, unfold.train(model, small_problem(), layers=3, resume="run", **QUICK))
 
 
-def test_resuming_with_other_data_is_refused():
-    examples = torch.randn(40, 20, generator=torch.Generator().manual_seed(0))
-    unfold.train(problem=small_problem(signals=examples), layers=1, out="run", **QUICK)
-    with pytest.raises(unfold.InputError, match="signals have changed"):
-        unfold.train(problem=small_problem(signals=2 * examples), layers=1, resume="run", **QUICK)
+@pytest.mark.parametrize(
+    ("key", "make", "cause"),
+    [
+        ("signals", lambda scale: scale * torch.ones(40, 20), "signals have changed"),
+        ("A", lambda scale: scale * torch.eye(12, 20), "matrix has changed"),
+        ("D", lambda scale: scale * torch.eye(20), "dictionary has changed"),
+        ("prior", lambda scale: unfold.bernoulli_gaussian(0.1, scale), "prior has changed"),
+    ],
+)
+def test_resuming_with_other_data_is_refused(key, make, cause):
+    unfold.train(problem=small_problem(**{key: make(1)}), layers=1, out="run", **QUICK)
+    with pytest.raises(unfold.InputError, match=cause):
+        unfold.train(problem=small_problem(**{key: make(2)}), layers=1, resume="run", **QUICK)
 
 
 def test_weights_for_any_matrix_train_on_the_mixture():
@@ -144,3 +152,13 @@ def test_weights_for_any_matrix_train_on_the_mixture():
     assert unfold.recover(batch.true_A[0], batch.measurement.y[:, 0], network, iterations=6).x.isfinite().all()
     with pytest.raises(unfold.InputError, match="no matrix of its own"):
         network(torch.ones(20))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", MODELS)
+def test_a_cuda_graph_trains_like_eager_steps(model):
+    graphed, eager = (
+        unfold.train(model, small_problem(), layers=2, device="cuda", cuda_graph=flag, **QUICK | {"lr": 0.01})
+        for flag in (True, False)
+    )
+    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-4, rtol=0)

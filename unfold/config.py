@@ -10,6 +10,7 @@ from unfold.paths import CONF
 
 Config = TypeVar("Config")
 FILE_KEYS = ("matrix_file", "signal_file", "dictionary_file")
+MATRIX_KEYS = ("m", "n", "matrix", "kappa", "power_profile", "redraw")  # what a generated matrix follows
 
 
 def _require_at_least(config: object, prefix: str, **bounds: float) -> None:
@@ -51,9 +52,17 @@ class ProblemConfig:
     metrics: list[str] = field(default_factory=lambda: ["nmse_db"])
 
     def changed(self, **changes: Any) -> "ProblemConfig":
-        """A checked copy. Setting one of `snr_db` and `noise_var` clears the other, and paths become absolute."""
+        """A checked copy. Setting one of `snr_db` and `noise_var` clears the other, and paths become absolute.
+
+        A new `matrix_file` takes the place of whatever was set for the matrix before.
+        """
         for name in changes:
             require_choice("problem setting", name, [field.name for field in fields(self)])
+        values = {name: value for name, value in changes.items() if name not in FILE_KEYS}
+        checked = merged(ProblemConfig, values)
+        changes |= {name: getattr(checked, name) for name in values}
+        if changes.get("matrix_file") is not None:
+            changes = {key: getattr(problem_config(self.name), key) for key in MATRIX_KEYS} | changes
         for name, other in (("snr_db", "noise_var"), ("noise_var", "snr_db")):
             if changes.get(name) is not None:
                 changes.setdefault(other, None)
@@ -75,9 +84,6 @@ class ProblemConfig:
         require(min(self.shape or [1]) > 0, f"problem.shape must be positive, not {self.shape}")
         require(self.mismatch or not self.mismatch_redraw, "problem.mismatch_redraw needs problem.mismatch above 0")
         require(not (self.dictionary and self.dictionary_file), "set problem.dictionary=null to use a dictionary_file")
-        if self.matrix_file is not None:
-            require(self.kappa is None, "problem.kappa cannot be set for the matrix in problem.matrix_file")
-            require(not self.redraw, "problem.redraw cannot be set for the matrix in problem.matrix_file")
 
 
 @dataclass
@@ -170,10 +176,19 @@ def merged(schema: type[Config], *settings: Any) -> Config:
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *settings))
+        config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *map(_plain, settings)))
     except OmegaConfBaseException as error:
         raise InputError(f"bad setting {error.full_key}: {str(error).splitlines()[0]}") from None
     return config
+
+
+def _plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of NumPy's."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def problem_config(name: str = "bernoulli_gaussian", **changes: Any) -> ProblemConfig:

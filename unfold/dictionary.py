@@ -1,6 +1,7 @@
 """Dictionaries: the signal is D x for sparse coefficients x. A 2-D dictionary is stored as one factor per axis."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,13 @@ class Dictionary(NamedTuple):
     def behind(self, A: Tensor) -> Tensor:
         """A D: the matrix that the solvers see."""
         return Dictionary(tuple(factor.mT for factor in self.factors)).synthesise(A)
+
+
+def same_dictionary(one: Sequence[Tensor] | None, other: Sequence[Tensor] | None) -> bool:
+    """Whether two lists of factors agree, up to the rounding of another machine."""
+    one, other = one or (), other or ()
+    same_shapes = [factor.shape for factor in one] == [factor.shape for factor in other]
+    return same_shapes and all((a - b).norm() <= 1e-5 * a.norm() for a, b in zip(one, other))
 
 
 def dft(length: int, oversampling: int) -> Tensor:

@@ -76,11 +76,15 @@ def _solution(layer: Layer, iteration: int, state: Any, measurement: Measurement
     return Solution(state.x, x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
 
 
+def explains(x: Tensor, measurement: Measurement) -> Tensor:
+    """False where x has diverged: it explains y far worse than zero does."""
+    return norm2(measurement.residual(x)) <= 2 * norm2(measurement.y) + 1e-10
+
+
 def in_user_units(solution: Solution, measurement: Measurement) -> Solution:
-    """A vector that explains y far worse than zero does has diverged, and is not `ok`. If not finite, it becomes 0."""
+    """A vector that has diverged is not `ok`. If not finite, it becomes 0."""
     x, x_var, noise_var, iterations, ok = solution
-    misfit = norm2(measurement.residual(x))
-    ok = ok & (misfit <= 2 * norm2(measurement.y) + 1e-10)
+    ok = ok & explains(x, measurement)
     x = measurement.coefficients(x)
     finite = x.sum((1, 2), keepdim=True).isfinite()
     if not finite.all():

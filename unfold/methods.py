@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unfold.errors import require, require_choice
+from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
@@ -56,6 +56,7 @@ METHODS: dict[str, Callable[..., Layer]] = {
     "omp": lambda: Omp(),
     "lmmse": lambda prior=None: Lmmse(prior),
 }
+OPTION_TYPES = {"prior": Prior | None, "normalise": bool, "step": float | None, "penalty": float | None}
 
 
 def solver(method: str, complex_data: bool, **options: Any) -> Layer:
@@ -65,13 +66,10 @@ def solver(method: str, complex_data: bool, **options: Any) -> Layer:
     known = [name for name in parameters if name != "complex_data"]
     for name in options:
         require(name in known, f"{method} has no option {name!r}: it takes {', '.join(known) or 'none'}")
+        require_option(f"{name} of {method}", options[name], OPTION_TYPES.get(name, str | int | None))
     for name in known:
-        required = parameters[name].default is inspect.Parameter.empty
-        require(name in options or not required, f"{method} needs a {name}, such as prior=unfold.ternary(0.05)")
-    prior = options.get("prior")
-    require(
-        prior is None or isinstance(prior, Prior), "prior must come from unfold.ternary, unfold.discrete or the like"
-    )
+        missing = parameters[name].default is inspect.Parameter.empty and options.get(name) is None
+        require(not missing, f"{method} needs a {name}, such as prior=unfold.ternary(0.05)")
     if "complex_data" in parameters:
         options["complex_data"] = complex_data
     return METHODS[method](**options)

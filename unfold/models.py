@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from unfold.errors import require, require_choice
+from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
 from unfold.layers.base import Layer
@@ -41,6 +41,8 @@ class Setting(NamedTuple):
     snapshots: int
     noise_var: float
     separated: bool = False  # whether non-zeros are never neighbours
+    fingerprint: str = ""  # of the user's examples
+    test_examples: int = 0  # of those, the last so many were never trained or validated on
 
     @classmethod
     def plain(cls, M: int, N: int, fixed_matrix: bool) -> "Setting":
@@ -191,7 +193,5 @@ def _build_layer(name: str, options: dict[str, Any], setting: Setting, position:
     given = {"setting": setting, **({"position": position} if "position" in parameters else {})}
     for key, value in options.items():
         require_choice(f"option of model {name}:", key, [key for key in parameters if key not in given])
-        kind = parameters[key].annotation
-        fits = isinstance(value, int | float if kind is float else kind) and (kind is str or (value or 0) >= 0)
-        require(fits, f"model.{key} cannot be {value!r}")
+        require_option(f"model.{key}", value, parameters[key].annotation)
     return MODELS[name].build(**given, **options)

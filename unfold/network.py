@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class Network(nn.Module):
         self.register_buffer("_place", torch.zeros(0), persistent=False)
         self._matrices: dict[torch.device, tuple[Matrix, Dictionary | None]] = {}
         self._weights, self._workspace = list(self.parameters()), layers[0].workspace(setting.M, setting.N)
-        self._runner = Runner()
+        self._runner = Runner(config.get("training", {}).get("cuda_graph", True))
         self.register_load_state_dict_post_hook(_forget_traces)
 
     @property
@@ -80,9 +81,9 @@ class Network(nn.Module):
     def checked_depth(self, layers: int | None) -> int:
         if layers is None:
             return self.depth
-        require(isinstance(layers, int) and layers > 0, f"layers must be 1 or more, not {layers}")
+        require(isinstance(layers, Integral) and layers > 0, f"layers must be 1 or more, not {layers}")
         require(self.tied or layers <= self.depth, f"this untied network has {self.depth} layers, not {layers}")
-        return layers
+        return int(layers)
 
     def measurement(self, y: Tensor) -> Measurement:
         """y (batch, snapshots, M) with the network's own matrix, and its noise variance if the layers need it."""
@@ -120,14 +121,22 @@ class Network(nn.Module):
         if y.is_complex() and not setting.is_complex:
             raise InputError("y is complex, but the network was trained on real data: train with problem.complex=true")
         batch = as_batch(y, setting.M, setting.snapshots > 1)
-        dtype, device = working_dtype(y, self._place, setting.is_complex), self.device
+        if batch.shape[1] != setting.snapshots:  # or unrelated vectors would be pooled
+            raise InputError(f"y must be (..., {setting.snapshots} snapshots, {setting.M}), but it is {tuple(y.shape)}")
+        result_dtype, device = working_dtype(y, self._place, setting.is_complex), self.device
+        dtype = torch.promote_types(result_dtype, self._place.dtype)
         if torch.compiler.is_compiling():
-            return self.estimate(batch.to(dtype), depth).reshape(*y.shape[:-1], *setting.shape)
+            return self.estimate(batch.to(dtype), depth).to(result_dtype).reshape(*y.shape[:-1], *setting.shape)
+        if torch.is_inference_mode_enabled():  # what is derived from the matrix now may later serve a backward pass
+            with torch.inference_mode(False), torch.no_grad():
+                return self.forward(y, layers)
 
         # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
         if not (y.is_cuda and self._runner.always_compile):
             require_finite(y, "y")
         tracked = torch.is_grad_enabled() and (y.requires_grad or any(p.requires_grad for p in self._weights))
+        if tracked:  # the weights may be about to change
+            _forget_traces(self)
         cost = self._workspace * batch.shape[1] * dtype.itemsize
         size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network")
 
@@ -140,10 +149,10 @@ class Network(nn.Module):
             )
 
         if 0 < len(batch) <= size:
-            x = solve(0).to(y.device)
+            x = solve(0).to(y.device, result_dtype)
         else:
             require_memory(batch[..., 0].numel() * math.prod(setting.shape) * dtype.itemsize, "the result", y.device)
-            x = batch.new_empty(*batch.shape[:2], math.prod(setting.shape), dtype=dtype)
+            x = batch.new_empty(*batch.shape[:2], math.prod(setting.shape), dtype=result_dtype)
             for first in range(0, len(batch), size):
                 x[first : first + size] = solve(first)
         return x.reshape(*y.shape[:-1], *setting.shape)
@@ -153,7 +162,7 @@ class Network(nn.Module):
 
         On a GPU, y is then not searched for NaN: such a vector's answer is NaN.
         """
-        self._runner = Runner(always_compile=True)
+        self._runner = Runner(self._runner.may_capture, always_compile=True)
 
     def export(self, path: str | Path) -> None:
         """Write a `torch.export` program that takes y (batch, M) and runs without this package."""
@@ -170,4 +179,4 @@ class Network(nn.Module):
 
 
 def _forget_traces(network: Network, _: Any = None) -> None:
-    network._runner = Runner(network._runner.always_compile)
+    network._runner = copy.copy(network._runner)  # a copy starts afresh

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
 from unfold.config import FILE_KEYS
-from unfold.errors import InputError
+from unfold.errors import InputError, require
 from unfold.paths import CONF
 
 PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_KEYS))
@@ -31,10 +32,19 @@ def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
     sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in sys.argv[1:] if argument not in flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
     with one_line_errors():
+        _require_own_experiment(name)
         try:
             hydra.main(str(CONF), name, version_base="1.3")(one_line_errors()(task))()
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(_shortened(error)) from None
+
+
+def _require_own_experiment(command: str) -> None:
+    """An experiment's file names its command in a comment."""
+    other = "train" if command == "evaluate" else "evaluate"
+    for path in (CONF / "experiment").glob("*.yaml"):
+        if (typed := f"experiment={path.stem}") in sys.argv:
+            require(f"# python {other}.py" not in path.read_text(encoding="utf-8"), f"{typed} belongs to {other}.py")
 
 
 def _quoted(argument: str, sweeping: bool) -> str:
@@ -76,6 +86,12 @@ def typed_keys() -> list[str]:
 def resolved(composed: DictConfig) -> Any:
     """The settings as their dataclass. In a multirun, each job gets a folder of its own."""
     config: Any = OmegaConf.to_object(composed)
+    for key in typed_keys():  # Hydra lets "+" add a key that nothing reads
+        owner: Any = config
+        for part in key.split("."):
+            known = not is_dataclass(owner) or part in ("experiment", *(field.name for field in fields(owner)))
+            require(known, f"there is no setting {key!r}: --help lists them")
+            owner = getattr(owner, part, None)
     config.problem = config.problem.changed(**problem_changes(config))
     job = HydraConfig.get()
     if job.mode == RunMode.MULTIRUN and "out" in typed_keys():

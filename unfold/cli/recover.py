@@ -9,12 +9,17 @@ import numpy as np
 import torch
 
 from unfold import priors
+from unfold.algebra import nonzero, wide
 from unfold.checkpoint import load
 from unfold.cli.failures import one_line_errors
+from unfold.driver import explains
 from unfold.errors import InputError, require
 from unfold.files import check_output, read_array, write_arrays
 from unfold.inputs import pick_device
+from unfold.matrix import Matrix
+from unfold.measurement import Measurement
 from unfold.methods import METHODS
+from unfold.network import Network
 from unfold.recovery import recover
 
 PRIORS = {"ternary": priors.ternary, "bernoulli_gaussian": priors.bernoulli_gaussian}
@@ -72,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         y, columns = _as_rows(stored, network.setting.M, arguments.vectors)
         x = network(torch.from_numpy(y), arguments.iterations).numpy()
         arrays = {"x": x if output.suffix.lower() in (".npy", ".npz", ".mat") else x.reshape(*y.shape[:-1], -1)}
-        doubtful = ~np.isfinite(x).reshape(*y.shape[: -1 - joint], -1).all(-1)
+        doubtful = _diverged(network, x, y)
     else:
         A = read_array(arguments.matrix)
         require(A.ndim == 2, f"the matrix must have two axes, but it is {A.shape}")
@@ -93,6 +98,17 @@ def run(arguments: argparse.Namespace) -> None:
             f"Warning: {doubtful.sum()} of {doubtful.size} vectors should not be trusted (ok is false).",
             file=sys.stderr,
         )
+
+
+def _diverged(network: Network, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    assert network.A is not None
+    batch = torch.from_numpy(y).reshape(-1, network.setting.snapshots, network.setting.M)
+    signals, matrix = torch.from_numpy(x).reshape(*batch.shape[:2], -1), Matrix(wide(network.A)[None])
+    flags = []
+    for signal, chunk in zip(signals.split(4096), batch.split(4096)):
+        unit = nonzero(wide(chunk).abs().amax((1, 2), keepdim=True))
+        flags.append(~explains(wide(signal) / unit, Measurement((chunk / unit).to(matrix.A.dtype), matrix)))
+    return torch.cat(flags).numpy()
 
 
 def _as_rows(y: np.ndarray, M: int, vectors: str | None) -> tuple[np.ndarray, bool]:

@@ -9,7 +9,7 @@ from unfold.evaluation.contenders import Contender, Estimate, estimate_from
 from unfold.layers import gaussian
 from unfold.matrix import Matrix
 from unfold.priors import Prior
-from unfold.problems.problem import Batch, Source
+from unfold.problems.source import Batch, Source
 
 
 class Oracle(Contender):

@@ -16,7 +16,7 @@ from unfold.methods import solver
 from unfold.models import Setting
 from unfold.network import Network
 from unfold.paths import PRETRAINED
-from unfold.problems.problem import Batch
+from unfold.problems.source import Batch
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")
@@ -95,6 +95,8 @@ def untrained(
     """A classical solver, told the prior if it takes one. VAMP tunes its own where the signals have no known prior."""
     for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
         require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
+    named = isinstance(method, str) and method != "pretrained"
+    require(named or not options, f"{label} takes no option {', '.join(options)}")
     if isinstance(method, Layer):
         layer, depth = copy.deepcopy(method), 30
     elif method == "pretrained":

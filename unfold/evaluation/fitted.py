@@ -9,7 +9,7 @@ from unfold.algebra import abs2, wide
 from unfold.dictionary import Dictionary
 from unfold.evaluation.contenders import Contender, Estimate
 from unfold.problems import seeds
-from unfold.problems.problem import Batch, Source
+from unfold.problems.source import Batch, Source
 
 EXAMPLES = 4000
 

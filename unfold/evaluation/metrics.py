@@ -11,7 +11,7 @@ from unfold.algebra import abs2, energy, wide
 from unfold.errors import require, require_choice
 from unfold.evaluation.contenders import Estimate
 from unfold.models import Setting
-from unfold.problems.problem import Batch, Source
+from unfold.problems.source import Batch, Source
 
 Z = 1.96
 SUCCESS_DB = -30

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from unfold.evaluation.contenders import Contender
 from unfold.evaluation.metrics import HIGHER_IS_BETTER, MISS, RATIOS, DetectionTally, Interval, RatioTally, Scores
 from unfold.inputs import chunk_size
-from unfold.problems.problem import Batch, Source
+from unfold.problems.source import Batch, Source
 
 DIVERGED = 100  # times the signals' mean energy, as a squared error
 

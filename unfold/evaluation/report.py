@@ -43,21 +43,19 @@ class Report:
         return rows[0]["value"]
 
 
-def write_report(points: list[Point], target_db: float | None, folder: Path) -> Report:
-    report = Report(folder, [], [], [])
-    for point in points:
-        report.results += [row | point.settings for row in _results(point)]
-        report.paired += [row | point.settings for row in _paired(point)]
-        report.summary += [row | point.settings for row in _summary(point, target_db)]
+def extend_report(report: Report, point: Point, target_db: float | None) -> None:
+    """Add one point's rows and write the tables, so that a stopped sweep keeps what it has finished."""
+    report.results += [row | point.settings for row in _results(point)]
+    report.paired += [row | point.settings for row in _paired(point)]
+    report.summary += [row | point.settings for row in _summary(point, target_db)]
     for name, rows in (("results", report.results), ("paired", report.paired), ("summary", report.summary)):
         if rows:
             text = io.StringIO()
             writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
-            with atomic_write(folder / f"{name}.csv") as file:
+            with atomic_write(report.folder / f"{name}.csv") as file:
                 file.write(text.getvalue().encode())
-    return report
 
 
 def _row(method: str, iteration: int, metric: str, interval: tuple[float, ...], trials: int) -> Row:

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from unfold.checkpoint import CONFIG_FILE, load
 from unfold.config import EvaluateConfig, ProblemConfig, merged, problem_config
+from unfold.dictionary import same_dictionary
 from unfold.errors import require, require_choice
 from unfold.evaluation.bounds import Oracle, state_evolution
 from unfold.evaluation.contenders import Contender, Layers, Recover, untrained
@@ -20,15 +21,16 @@ from unfold.evaluation.figures import draw_report
 from unfold.evaluation.fitted import FittedLmmse
 from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
-from unfold.evaluation.report import Point, Report, terminal_table, write_report
+from unfold.evaluation.report import Point, Report, extend_report, terminal_table
 from unfold.inputs import pick_device
-from unfold.layers.base import Layer
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
 from unfold.network import Network
 from unfold.problems import seeds
+from unfold.problems.given import OWN_PRIOR
 from unfold.problems.mixture import build_problem
-from unfold.problems.problem import OWN_PRIOR, Problem, Source, kept_matrices
+from unfold.problems.problem import Matrices, Problem
+from unfold.problems.source import Source
 from unfold.storage import new_folder, require_unused
 
 VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point is chosen
@@ -37,7 +39,7 @@ VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point
 def evaluate(
     checkpoint: Network | str | Path | None = None,
     problem: Source | str | None = None,
-    methods: list[Any] | None = None,
+    methods: list[Any] | str | None = None,
     *,
     out: str | Path | None = None,
     quiet: bool = False,
@@ -49,12 +51,14 @@ def evaluate(
     your own layer) or a `model` to train, a `label` and options. `settings` are those of evaluate.py, such as `trials`.
     """
     config = merged(EvaluateConfig, settings)
-    config.methods, config.out = methods, None if out is None else str(out)
+    config.methods, config.out = [methods] if isinstance(methods, str) else methods, None if out is None else str(out)
     network = checkpoint if checkpoint is None or isinstance(checkpoint, Network) else load(checkpoint)
-    if problem is None and network is not None:
-        problem = problem_of(network, config.seed)
-    elif problem is None or isinstance(problem, str):
-        problem = build_problem(problem_config(problem or "bernoulli_gaussian"), config.seed)
+    if problem is None or isinstance(problem, str):
+        named = problem_config(problem or "bernoulli_gaussian")
+        if network is None:
+            problem = build_problem(named, config.seed)
+        else:
+            problem = problem_of(network, config.seed, **(asdict(named) if problem else {}))
     return run(config, problem, network, quiet)
 
 
@@ -62,17 +66,20 @@ def problem_of(network: Network, seed: int, **changes: Any) -> Source:
     """The problem that a network was trained on, with its stored matrices unless `changes` ask for others."""
     old = ProblemConfig(**network.config["problem"])
     new = old.changed(**changes)
-    own = kept_matrices(old, new, network.true_A, network.A)
+    own: dict[str, Any] = {"earlier": Matrices(old, network.true_A, network.A)}
     if new.signal == OWN_PRIOR:
+        require(new.activity == old.activity, "the activity is part of your own prior")
         own["prior"] = network.setting.prior
     if network.dictionary and old.dictionary is new.dictionary is None and old.dictionary_file == new.dictionary_file:
         own["D"] = network.dictionary.factors[0]
     problem = build_problem(new, seed, **own)
-    if isinstance(problem, Problem) and network.config["problem"]["matrix_file"] is None:
-        problem.own_A = False  # a sweep may draw other matrices in its place
+    if old.signal_file is not None and old.signal_file == new.signal_file:
+        unchanged = problem.setting.fingerprint == network.setting.fingerprint
+        require(unchanged, f"{old.signal_file} has changed since training, so its test examples may not be new")
     return problem
 
 
+@torch.inference_mode(False)
 def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet: bool = False) -> Report:
     config.check()
     require_unused(config.out)
@@ -93,11 +100,14 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
     for entry in entries:
         if "method" in entry:
             _contender(entry, config, problems[0], device, Path())
+        else:
+            options = {key: value for key, value in entry.items() if key not in ("model", "label")}
+            _training().require_trainable(entry["model"], problems[0], device, options)
 
     folder = new_folder(config.out, "reports", problem.config.name)
     settings = asdict(replace(config, problem=problem.config, methods=[entry["label"] for entry in entries]))
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    points = []
+    points, report = [], Report(folder, [], [], [])
     with tqdm(total=config.trials * len(grid), unit="trial", disable=quiet or None, leave=False) as bar:
         for where, each in zip(grid, problems):
             networks = folder.joinpath("networks", *(f"{key}-{value:g}" for key, value in where.items()))
@@ -105,9 +115,9 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
             if network is not None:
                 contenders.insert(0, Layers("checkpoint", network.on(device), network.depth))
             points.append(_measure(config, each, contenders, where, device, bar))
+            extend_report(report, points[-1], config.target_db)
             if not quiet and len(grid) <= 16:
                 bar.write(terminal_table(points[-1], config.target_db) + "\n")
-    report = write_report(points, config.target_db, folder)
     draw_report(points, config.plot, folder)
     if not quiet:
         print(f"Report: {folder}")
@@ -182,7 +192,7 @@ def _contender(
     options = dict(entry)
     label, method, model = options.pop("label"), options.pop("method", None), options.pop("model", None)
     if model is not None:
-        network = _train(model, problem, device=str(device), out=folder / label, **options)
+        network = _training().train(model, problem, device=str(device), out=folder / label, quiet=True, **options)
         return Layers(label, network.to(device), network.depth)
     if method == "recover":
         require(not options, f"recover takes no options here, but got {', '.join(options)}")
@@ -193,10 +203,10 @@ def _contender(
     return contender
 
 
-def _train(model: str | Callable[[], Layer], problem: Source, **options: Any) -> Network:
-    from unfold.training.run import train  # training shows its result with this package's figures
+def _training() -> ModuleType:
+    from unfold.training import run  # training shows its result with this package's figures
 
-    return train(model, problem, quiet=True, **options)
+    return run
 
 
 def _require_fit(network: Network, problem: Source) -> None:
@@ -206,6 +216,10 @@ def _require_fit(network: Network, problem: Source) -> None:
         assert network.true_A is not None
         same = problem.true_A is not None and torch.equal(problem.true_A, network.true_A) and old.N == new.N
         require(same, "the network's A_t and B_t belong to its own matrix, which these problem settings change")
+        factors = (each.dictionary and each.dictionary.factors for each in (network, problem))
+        require(same_dictionary(*factors), "the network's A_t and B_t belong to its own dictionary")
+    seen = old.fingerprint == new.fingerprint and new.test_examples > old.test_examples
+    require(not seen, f"only the last {old.test_examples} examples were held out for testing, not {new.test_examples}")
     require(
         not network.bound_to_grid or old.grid == new.grid,
         f"the network's M-step is for a {old.grid} grid, not {new.grid}",

@@ -23,8 +23,8 @@ MOST_GRAPHS = 8
 class Runner:
     """Calls `estimator(y, depth)` without gradients, by the fastest means that has paid off so far."""
 
-    def __init__(self, always_compile: bool = False) -> None:
-        self.always_compile = always_compile
+    def __init__(self, may_capture: bool, always_compile: bool = False) -> None:
+        self.may_capture, self.always_compile = may_capture, always_compile
         self.compiled: dict[tuple, Estimator] = {}
         self.graphs: dict[tuple, tuple[Tensor, Callable[[], Tensor]]] = {}
         self.calls: Counter[tuple] = Counter()
@@ -33,7 +33,7 @@ class Runner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts afresh: compiled code and graphs belong to the original's tensors."""
-        return Runner, (self.always_compile,)
+        return Runner, (self.may_capture, self.always_compile)
 
     def __call__(self, estimator: Estimator, y: Tensor, depth: int, remaining: int) -> Tensor:
         """`remaining` counts the vectors of this job that are still to do, y's among them."""
@@ -47,11 +47,11 @@ class Runner:
         with torch.no_grad():
             x = self._run(estimator, y, depth, remaining)
             small = y.is_cuda and y.numel() <= GRAPH_UP_TO_ENTRIES and len(self.graphs) < MOST_GRAPHS
-            if small and not torch.cuda.is_current_stream_capturing():
+            if small and self.may_capture and not torch.cuda.is_current_stream_capturing():
                 self.calls[shape] += 1
                 if self.calls[shape] == GRAPH_AFTER_CALLS:
                     function = self.compiled.get(_kind(y, depth), estimator)
-                    with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(y.device):
+                    with torch.cuda.device(y.device):
                         source = y.clone()
                         self.graphs[shape] = source, capture(lambda: function(source, depth))
         return x

@@ -53,13 +53,12 @@ def sweep(
         solved = linear.inverse @ probes
         gram = probes.mH @ solved
         block_rule = rule._replace(log_odds_shift=_take(rule.log_odds_shift, block))
-        block_posterior, new = _sweep_block(gram, linear.residual @ solved.conj(), old, block_rule)
+        block_posterior, new, weights, mixing = _sweep_block(gram, linear.residual @ solved.conj(), old, block_rule)
 
-        # Woodbury's identity applies the block's changes of variance to C^-1 at once.
-        size, change = block.shape[1], (new.var - old.var).mT
-        solved = solved[..., :size]
-        system = torch.eye(size, dtype=gram.dtype, device=gram.device) + change * gram[:, :size, :size]
-        correction = torch.linalg.solve_ex(system, change * solved.mH).result
+        # Update j takes weights_j u_j u_j^H off C^-1, where u_j is C^-1 a_j after the updates before it.
+        solved = solved[..., : block.shape[1]]
+        solved = torch.linalg.solve_triangular(mixing, solved, upper=True, left=False, unitriangular=True)
+        correction = weights * solved.mH
         s = linear.s
         if s is not None:
             s = s - ((solved.mT @ wide(A).conj()) * (correction @ wide(A))).real.sum(1, keepdim=True)
@@ -69,9 +68,12 @@ def sweep(
     return posterior, sites, linear
 
 
-def _sweep_block(gram: Tensor, q: Tensor, old: Sites, rule: Rule) -> tuple[Posterior, Sites]:
-    """The updates within a block, on its Gram matrix under C^-1. Rows of B, if any, follow the columns of A."""
-    size, gains, posteriors, sites = old.var.shape[-1], rule.gains, [], []
+def _sweep_block(gram: Tensor, q: Tensor, old: Sites, rule: Rule) -> tuple[Posterior, Sites, Tensor, Tensor]:
+    """The updates within a block, on its Gram matrix under C^-1. Rows of B, if any, follow the columns of A.
+
+    Also returns each update's weight, and how much of u_i it takes off each later C^-1 a_j.
+    """
+    size, gains, posteriors, sites, weights, mixing = old.var.shape[-1], rule.gains, [], [], [], []
     for j in range(size):
         a, b = slice(j, j + 1), slice(len(gram[0]) - size + j, len(gram[0]) - size + j + 1)
         site = Sites(old.mean[..., a], old.var[..., a])
@@ -88,7 +90,10 @@ def _sweep_block(gram: Tensor, q: Tensor, old: Sites, rule: Rule) -> tuple[Poste
         gram = gram - (step * change * column) * column.mH  # (16)
         posteriors.append(posterior)
         sites.append(new)
-    return Posterior(*(torch.cat(f, -1) for f in zip(*posteriors))), Sites(*(torch.cat(f, -1) for f in zip(*sites)))
+        weights.append(step * change)
+        mixing.append(weights[-1] * column[:, :size].mH)
+    posterior = Posterior(*(torch.cat(field, -1) for field in zip(*posteriors)))
+    return posterior, Sites(*(torch.cat(f, -1) for f in zip(*sites))), torch.cat(weights, 1), torch.cat(mixing, 1)
 
 
 def _take(field: Tensor, block: Tensor) -> Tensor:

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import abs2, times
-from unfold.config import ProblemConfig
+from unfold.config import ProblemConfig, problem_config
 from unfold.dictionary import dct, dft, steering
-from unfold.errors import require_choice
+from unfold.errors import require, require_choice
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
 from unfold.problems import seeds
 from unfold.problems.matrices import gaussian, with_condition_number
-from unfold.problems.problem import Batch, Problem, Source
+from unfold.problems.problem import Problem
+from unfold.problems.source import Batch, Source
 
 GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
 
@@ -44,6 +45,9 @@ class Mixture(Source):
 
     def __init__(self, config: ProblemConfig, seed: int = 0) -> None:
         require_choice("problem.matrix of the mixture", config.matrix, MIXTURES)
+        for key, usual in vars(problem_config("mixture")).items():
+            drawn = key not in ("m", "n", "matrix", "metrics") and getattr(config, key) != usual
+            require(not drawn, f"the mixture takes no problem.{key}: choose another problem= to set it")
         self.config, self.seed = config, seed
         self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
 

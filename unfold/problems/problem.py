@@ -1,91 +1,53 @@
 """A problem: a matrix, a source of signals and a noise level, from which batches are drawn."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, energy, rows_of, times, wide
-from unfold.config import ProblemConfig, problem_config
-from unfold.dictionary import DICTIONARIES, Dictionary
+from unfold.algebra import abs2, times, wide
+from unfold.config import MATRIX_KEYS, ProblemConfig, problem_config
+from unfold.dictionary import Dictionary
 from unfold.errors import require, require_choice
 from unfold.files import read_array
-from unfold.inputs import as_tensor, require_finite
-from unfold.layers.base import Layer
 from unfold.limits import require_memory
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
 from unfold.priors import Prior, bernoulli_gaussian, ternary
-from unfold.problems import seeds, signals
+from unfold.problems import given, seeds, signals
+from unfold.problems.given import OWN, OWN_PRIOR, OWN_SIGNALS
 from unfold.problems.matrices import draw_matrices, gaussian, with_error
+from unfold.problems.source import Batch, Source
 
 SIGNALS = ("bernoulli_gaussian", "ternary", "sources", "multipath")
-OWN_PRIOR, OWN_SIGNALS = "own_prior", "own_signals"  # what a stored config says of those given in Python
 
 
-class Batch(NamedTuple):
-    measurement: Measurement
-    signal: Tensor  # (batch, snapshots, N)
-    x: Tensor | None  # its sparse coefficients, if it was made from them
-    true_A: Tensor  # the sensing matrix that made y
-    noise_var: Tensor
-    groups: int = 1  # runs of vectors whose errors are comparable
-
-    def rows(self, rows: slice) -> "Batch":
-        signal, x, true_A, noise_var = (
-            rows_of(part, rows) for part in (self.signal, self.x, self.true_A, self.noise_var)
-        )
-        return Batch(self.measurement.rows(rows), signal, x, true_A, noise_var)  # type: ignore[arg-type]
-
-    def seen_by(self, layer: Layer) -> Measurement:
-        """The measurement as `layer` prepares it, with the noise variance if it must be told."""
-        told = self.measurement._replace(noise_var=self.noise_var)
-        return layer.prepare(told if layer.needs_noise_var else self.measurement)
-
-
-class Source:
-    """What training and evaluation need of a problem."""
+class Matrices(NamedTuple):
+    """An earlier problem's matrices, with the settings that they came from."""
 
     config: ProblemConfig
-    seed: int
-    setting: Setting
-    A: Tensor | None = None  # the sensing matrix that solvers are given, if there is a fixed one
-    true_A: Tensor | None = None
-    dictionary: Dictionary | None = None
-    capturable = False  # whether `draw` can be replayed in a CUDA graph
-    sparse = True  # whether signals are made from sparse coefficients with the setting's prior
-    fingerprint = ""
-    largest_batch = 2**40
+    true_A: Tensor | None
+    A: Tensor | None
 
-    def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
-        raise NotImplementedError
-
-    def batches(self, stream: str, total: int, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
-        """`total` vectors of one stream, `size` at a time. The same arguments give the same vectors."""
-        size = min(size, self.largest_batch)
-        for round, first in enumerate(range(0, total, size)):
-            yield self.draw(min(size, total - first), seeds.generator_of(self.seed, stream, round, device), stream)
-
-    def examples(self, count: int, device: torch.device | str = "cpu") -> Tensor:
-        """Training signals, to fit statistics to."""
-        return torch.cat([batch.signal for batch in self.batches(seeds.CALIBRATION, count, 250, device)])
-
-    def mean_energy(self) -> Tensor:
-        """E|x_n|^2 of the training signals, with x = D^H signal."""
-        examples = wide(self.examples(2000))
-        return energy(self.dictionary.analyse(examples) if self.dictionary else examples).mean((0, 1))
+    def kept_under(self, new: ProblemConfig) -> tuple[Tensor | None, Tensor | None]:
+        """Each matrix, or None if the `new` settings ask for another."""
+        old, keys = self.config, (*MATRIX_KEYS, "complex", "matrix_file", "shape")
+        if any(getattr(old, key) != getattr(new, key) for key in keys):
+            return None, None
+        same_error = (old.mismatch, old.mismatch_redraw) == (new.mismatch, new.mismatch_redraw)
+        return self.true_A, self.A if same_error else None
 
 
 class Problem(Source):
     """y = A D x + w, as a preset of conf/problem/ or a `ProblemConfig`, with any of its settings changed by keyword.
 
     `A`, the dictionary `D`, `prior` and `signals` take the place of the generated ones. `signals` is an array of
-    examples, a function `(count, generator) -> batch` or an endless iterator over batches. `given_A` is the matrix
-    with its error, under a mismatch.
+    examples, a function `(count, generator) -> batch` or an endless iterator over batches. The matrices of an `earlier`
+    problem are kept unless the settings ask for others.
     """
 
     def __init__(
@@ -96,12 +58,17 @@ class Problem(Source):
         A: Any = None,
         prior: Prior | None = None,
         signals: Any = None,
-        given_A: Tensor | None = None,
         D: Any = None,
+        earlier: Matrices | None = None,
         **changes: Any,
     ) -> None:
         self.config = config = (problem_config(config) if isinstance(config, str) else config).changed(**changes)
-        self.seed, self.own_prior = seed, prior
+        require(isinstance(seed, Integral) and seed >= 0, f"seed must be a whole number from 0 on, not {seed!r}")
+        require(isinstance(prior, Prior | None), "prior must come from unfold.ternary, unfold.discrete or the like")
+        if prior is not None:
+            require(changes.get("activity", prior.activity) == prior.activity, "the activity is part of your own prior")
+            config.activity = prior.activity
+        self.seed, self.own_prior = int(seed), prior
         self._on_device: dict[torch.device, tuple[Tensor, Matrix, Dictionary | None]] = {}
         if signals is not None or prior is not None:
             config.signal = OWN_PRIOR if signals is None else OWN_SIGNALS
@@ -111,15 +78,14 @@ class Problem(Source):
             require_choice("problem.signal", config.signal, SIGNALS)
         self.own_signals, self.own_D = signals, D
 
-        A = _matrix(config.matrix_file if A is None else A, "the matrix")
-        self.own_A = A is not None
-        require(A is None or not config.redraw, "problem.redraw cannot be set for your own matrix")
-        own_dictionary = _matrix(config.dictionary_file if D is None else D, "the dictionary")
+        A, given_A = self._existing_matrices(A, earlier)
+        own_dictionary = given.matrix_from(config.dictionary_file if D is None else D, "the dictionary")
         signals = read_array(config.signal_file) if signals is None and config.signal_file else signals
         size = A.shape[1] if A is not None else None if own_dictionary is None else len(own_dictionary)
-        examples, shape = _examples(signals, config, size)
+        examples, shape = given.examples_from(signals, config, size)
         M, length = config.m if A is None else len(A), math.prod(shape)
         require(size in (None, length), f"the matrix takes signals of {size} entries, but they are {shape}")
+        given.require_none_ignored(config, M, length)
 
         parts = [part for part in (A, own_dictionary, examples) if part is not None]
         is_complex = config.complex or any(part.is_complex() for part in parts) or bool(prior and prior.is_complex)
@@ -130,15 +96,16 @@ class Problem(Source):
         factors = config.oversampling * sum(side**2 for side in shape) if config.dictionary else 0
         require_memory(10 * (M * atoms + factors) * self.dtype.itemsize, f"a {M}x{atoms} problem")
 
-        self.dictionary = _dictionary(config, shape, own_dictionary, self.dtype)
+        self.dictionary = given.dictionary_from(config, shape, own_dictionary, self.dtype)
         grid = self.dictionary.grid if self.dictionary else shape
         self._sizes = replace(config, m=M, n=length)
         self._choose_matrices(A, given_A)
         N = math.prod(grid)
         count = max(1, round(config.activity * N)) if config.exact_count or config.signal == "sources" else None
         prior = prior or (ternary if config.signal == "ternary" else bernoulli_gaussian)(config.activity)
+        prior = prior if count is None else replace(prior, activity=count / N)
         self.signals = _signals(config, signals, examples, prior, count, shape, N)
-        self.sparse, self.fingerprint = self.signals.sparse, self.signals.fingerprint
+        self.sparse = self.signals.sparse
         self.capturable = self.signals.capturable and not (config.redraw or config.mismatch_redraw)
 
         entry = 1 / math.sqrt(M) if self.A is None else abs2(wide(self._parts("cpu")[1].A)).mean().sqrt().item()
@@ -157,16 +124,28 @@ class Problem(Source):
             snapshots=config.snapshots,
             noise_var=0.0,
             separated=self.sparse and config.signal == "sources",
+            fingerprint=self.signals.fingerprint,
+            test_examples=self.signals.test_examples,
         )
         self.setting = self._calibrated()
 
     def changed(self, **changes: Any) -> "Problem":
         """The same problem with other settings. It keeps its matrices unless a change is about them."""
-        config = self.config.changed(**changes)
-        kept = kept_matrices(self.config, config, self.true_A, self.A)
-        require(kept or not self.own_A, f"{', '.join(changes)} cannot be changed for your own matrix")
-        require(not self.own_prior or "activity" not in changes, "the activity is part of your own prior")
-        return Problem(config, self.seed, prior=self.own_prior, signals=self.own_signals, D=self.own_D, **kept)
+        own = {"prior": self.own_prior, "signals": self.own_signals, "D": self.own_D}
+        return Problem(self.config, self.seed, earlier=Matrices(self.config, self.true_A, self.A), **own, **changes)
+
+    def _existing_matrices(self, A: Any, earlier: Matrices | None) -> tuple[Tensor | None, Tensor | None]:
+        """The true matrix and the one with its error, each None if it is still to be drawn."""
+        config = self.config
+        if A is not None:
+            require(config.matrix_file is None, "give A or matrix_file, not both")
+            config.matrix = OWN
+            return given.matrix_from(A, "the matrix"), None
+        if earlier is not None and (kept := earlier.kept_under(config))[0] is not None:
+            return kept
+        lost = config.matrix == OWN and config.matrix_file is None
+        require(not lost, "this matrix was given in Python, so its size and kind cannot be changed")
+        return given.matrix_from(config.matrix_file, "the matrix"), None
 
     def _choose_matrices(self, A: Tensor | None, given_A: Tensor | None) -> None:
         config = self._sizes
@@ -228,56 +207,6 @@ class Problem(Source):
         return Batch(
             Measurement(y, matrix, None, dictionary), signal, drawn if self.sparse else None, true_A, noise_var
         )
-
-
-def kept_matrices(old: ProblemConfig, new: ProblemConfig, true_A: Tensor | None, A: Tensor | None) -> dict[str, Any]:
-    """The arguments of `Problem` that carry matrices over from `old` settings, unless the `new` ones ask for others."""
-    keys = ("m", "n", "complex", "matrix", "matrix_file", "kappa", "power_profile", "redraw", "shape")
-    if any(getattr(old, key) != getattr(new, key) for key in keys):
-        return {}
-    same_error = (old.mismatch, old.mismatch_redraw) == (new.mismatch, new.mismatch_redraw)
-    return {"A": true_A, "given_A": A if same_error else None}
-
-
-def _matrix(source: Any, name: str) -> Tensor | None:
-    if source is None:
-        return None
-    matrix = as_tensor(read_array(source) if isinstance(source, str) else source, name)
-    require(matrix.dim() == 2 and matrix.numel(), f"{name} must have two axes, but it is {tuple(matrix.shape)}")
-    require_finite(matrix, name)
-    return matrix
-
-
-def _examples(source: Any, config: ProblemConfig, size: int | None) -> tuple[Tensor | None, tuple[int, ...]]:
-    """The user's examples as (count, snapshots, entries), if there are any, and the shape of one signal."""
-    shape = tuple(config.shape or [size or config.n])
-    if source is None or isinstance(source, Callable | Iterator):  # type: ignore[arg-type]
-        return None, shape
-    examples = as_tensor(source, "the signals").detach().cpu()
-    require_finite(examples, "the signals")
-    examples = signals.examples_first(examples, config, size and size * config.snapshots)
-    if config.snapshots > 1:
-        fits = examples.dim() > 2 and examples.shape[1] == config.snapshots
-        require(fits, f"each example must be ({config.snapshots} snapshots, ...), not {tuple(examples.shape[1:])}")
-    own = tuple(side for side in examples.shape[1 + (config.snapshots > 1) :] if side > 1) or (1,)
-    if config.shape:
-        fits = own == shape or own == (math.prod(shape),)
-        require(fits, f"the examples are {own}, but problem.shape is {list(shape)}")
-    return examples.reshape(len(examples), config.snapshots, -1), shape if config.shape else own
-
-
-def _dictionary(
-    config: ProblemConfig, shape: tuple[int, ...], own: Tensor | None, dtype: torch.dtype
-) -> Dictionary | None:
-    if own is not None:
-        fits = len(own) == math.prod(shape)
-        require(fits, f"the dictionary's atoms are its columns and have {len(own)} entries, but a signal is {shape}")
-        return Dictionary((own.to(dtype),))
-    if config.dictionary is None:
-        require(config.oversampling == 1, "problem.oversampling needs a problem.dictionary")
-        return None
-    require_choice("problem.dictionary", config.dictionary, DICTIONARIES)
-    return Dictionary(tuple(DICTIONARIES[config.dictionary](side, config.oversampling).to(dtype) for side in shape))
 
 
 def _signals(

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unfold.config import ProblemConfig
-from unfold.errors import InputError, require
+from unfold.errors import require
 from unfold.inputs import as_tensor, require_finite
 from unfold.priors import Prior
 from unfold.problems.matrices import gaussian
@@ -22,6 +21,7 @@ class Signals:
     sparse = False
     capturable = True  # in a CUDA graph
     fingerprint = ""  # of outside data, to notice a change
+    test_examples = 0
 
     def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
         raise NotImplementedError
@@ -88,6 +88,9 @@ class Examples(Signals):
         self.splits = dict(
             zip((TRAIN, VALIDATION, TEST), examples.split([total - validation - test, validation, test]))
         )
+        for stream, part in self.splits.items():
+            require(part.any(), f"the {len(part)} {stream} examples are all zeros")
+        self.test_examples = test
         self.fingerprint = hashlib.sha256(examples.contiguous().numpy().data).hexdigest()
         self._on_device: dict[tuple, Tensor] = {}
 
@@ -128,20 +131,3 @@ class FromPython(Signals):
             signals = torch.cat([signals, batch.to(generator.device, dtype).reshape(-1, *shape[1:])])
         self.left_over = signals[: 0 if callable(self.source) else len(signals)][shape[0] :]
         return signals[: shape[0]]
-
-
-def examples_first(array: Tensor, config: ProblemConfig, size: int | None) -> Tensor:
-    """The array with its examples along the first axis. `size`, the entries of one example, tells which that is."""
-    shape, axis = tuple(array.shape), config.signal_axis
-    require(array.dim() > 1, f"the signals are one vector {shape}, but several examples are needed")
-    if axis is None:
-        size = size or config.snapshots * (math.prod(config.shape) if config.shape else config.n)
-        axes = [axis for axis, length in enumerate(shape) if array.numel() == size * length]
-        if len(axes) != 1:
-            reason = f"{'several axes fit' if axes else 'no axis fits'} examples of {size} entries"
-            raise InputError(f"the signals are {shape} and {reason}: name the axis of examples in problem.signal_axis")
-        axis = axes[0]
-    require(
-        -array.dim() <= axis < array.dim(), f"problem.signal_axis={axis} is not an axis of signals that are {shape}"
-    )
-    return array.movedim(axis, 0)

@@ -22,7 +22,7 @@ from unfold import checkpoint
 from unfold.config import TrainingConfig
 from unfold.network import Network
 from unfold.problems import seeds
-from unfold.problems.problem import Batch, Source
+from unfold.problems.source import Batch, Source
 from unfold.training.stages import Progress, Stage, decibels, loss_of, plan, validation_errors
 from unfold.training.step import Step
 
@@ -122,7 +122,7 @@ class Stagewise(lightning.LightningModule):
             moments = self.stepper and self.stepper.optimizer.state_dict()["state"]
             progress = vars(self.progress) | {"optimizer": moments}
             path = self.folder / checkpoint.STATE_FILE
-            checkpoint.save(self.network, path, progress=progress, fingerprint=self.problem.fingerprint)
+            checkpoint.save(self.network, path, progress=progress)
         self.next_save = time.monotonic() + max(SAVE_EVERY_SECONDS, 20 * (time.monotonic() - started))
 
     def on_train_end(self) -> None:

@@ -13,6 +13,7 @@ import yaml
 
 from unfold import checkpoint
 from unfold.config import TrainConfig, TrainingConfig, differences, merged, preset, problem_config
+from unfold.dictionary import same_dictionary
 from unfold.errors import InputError, require
 from unfold.inputs import chunk_size, pick_device
 from unfold.layers.base import Layer
@@ -22,16 +23,19 @@ from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
 from unfold.problems import seeds
 from unfold.problems.mixture import build_problem
-from unfold.problems.problem import Source
+from unfold.problems.problem import Matrices
+from unfold.problems.source import Source
 from unfold.storage import atomic_write, new_folder, require_unused
 from unfold.training.stages import Progress, decibels, validation_errors
 from unfold.training.summary import summarise
+
+Model = str | Callable[[], Layer]
 
 MAY_CHANGE_ON_RESUME = ("device", "out", "resume", "training.devices", "training.cuda_graph", "training.compile")
 
 
 def train(
-    model: str | Callable[[], Layer] = "lamp_sbl",
+    model: Model = "lamp_sbl",
     problem: str | Source = "bernoulli_gaussian",
     *,
     layers: int | None = None,
@@ -48,24 +52,36 @@ def train(
     `unfold.Problem`. `options` are the model's (`tied=True`) and the training's (`steps=200`). To `resume` a run,
     repeat its call with `resume=` in place of `out=`.
     """
-    if isinstance(model, str):
-        recipe, custom = preset("model", model), None
-    else:
-        name = getattr(model, "__qualname__", type(model).__name__)
-        recipe, custom = {"model": {"name": CUSTOM, "tied": False, "layer": name}}, model
-    training = {key: options.pop(key) for key in list(options) if key in vars(TrainingConfig())}
-    for key in options:
-        require(key in recipe["model"], f"{key} is neither a training setting nor an option of this model")
-    config = merged(
-        TrainConfig, recipe, {"model": options, "training": training}, {} if layers is None else {"layers": layers}
-    )
+    config, custom = _configured(model, options if layers is None else options | {"layers": layers})
     config.device, config.out, config.resume = device, out and str(out), resume and str(resume)  # type: ignore[assignment]
     if isinstance(problem, str):
-        config.problem, config.seed = problem_config(problem), seed or 0
+        config.problem, config.seed = problem_config(problem), merged(TrainConfig, {"seed": seed or 0}).seed
         return run(config, None, custom, quiet)
     require(seed in (None, problem.seed), "a Problem carries its own seed: give it there")
     config.problem, config.seed = problem.config, problem.seed
     return run(config, problem, custom, quiet)
+
+
+def require_trainable(model: Model, problem: Source, device: torch.device, options: dict[str, Any]) -> None:
+    """Refuse now what `train` would refuse later."""
+    config, custom = _configured(model, dict(options))
+    config.check()
+    _require_room(config, problem.setting, custom, device)
+
+
+def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Callable[[], Layer] | None]:
+    """The model's preset under `options`, and the maker of its layers if that is the user's."""
+    if isinstance(model, str):
+        recipe, custom = preset("model", model), None
+    else:
+        require(callable(model) and not isinstance(model, Layer), "model must be a name, or make one of your layers")
+        name = getattr(model, "__qualname__", type(model).__name__)
+        recipe, custom = {"model": {"name": CUSTOM, "tied": False, "layer": name}}, model
+    depth = {"layers": options.pop("layers")} if "layers" in options else {}
+    training = {key: options.pop(key) for key in list(options) if key in vars(TrainingConfig())}
+    for key in options:
+        require(key in recipe["model"], f"{key} is neither a training setting nor an option of this model")
+    return merged(TrainConfig, recipe, {"model": options, "training": training}, depth), custom
 
 
 def stored_config(folder: str | Path) -> TrainConfig:
@@ -74,6 +90,7 @@ def stored_config(folder: str | Path) -> TrainConfig:
     return merged(TrainConfig, yaml.safe_load(path.read_text(encoding="utf-8")))
 
 
+@torch.inference_mode(False)
 def run(
     config: TrainConfig, problem: Source | None = None, custom: Callable[[], Layer] | None = None, quiet: bool = False
 ) -> Network:
@@ -92,13 +109,10 @@ def run(
     sizes = config.problem
     if problem is None and not (sizes.shape or sizes.matrix_file or sizes.signal_file or sizes.dictionary_file):
         _require_room(config, Setting.plain(sizes.m, sizes.n, not sizes.redraw), custom, device)  # before drawing A
-    problem = problem or build_problem(
-        config.problem, config.seed, A=state.get("true_matrix"), given_A=state.get("matrix")
-    )
-    unchanged = state.get("fingerprint", problem.fingerprint) == problem.fingerprint
-    require(unchanged, "cannot resume: the example signals have changed since the run began")
-    if state and problem.true_A is not None:
-        require(torch.equal(problem.true_A, state["true_matrix"]), "cannot resume: the matrix has changed")
+    earlier = Matrices(config.problem, state.get("true_matrix"), state.get("matrix"))
+    problem = problem or build_problem(config.problem, config.seed, earlier=earlier)
+    if state:
+        _require_same_data(state, problem)
     network = _build_network(config, settings, problem, custom, device)
     setting, layer = problem.setting, network.layer(0)
     cost = 8 * setting.snapshots * (layer.workspace(setting.M, setting.N) + 2 * config.layers * setting.N)
@@ -150,6 +164,19 @@ def _state_to_resume(config: TrainConfig, settings: dict[str, Any]) -> dict[str,
     if changes:
         raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changes[:4])}")
     return state
+
+
+def _require_same_data(state: dict[str, Any], problem: Source) -> None:
+    """What the settings cannot tell: arrays and priors given in Python, and the contents of files."""
+    before, now = state["setting"], problem.setting
+    same = {
+        "the example signals have": before["fingerprint"] == now.fingerprint,
+        "the matrix has": problem.true_A is None or torch.equal(problem.true_A, state["true_matrix"]),
+        "the dictionary has": same_dictionary(state["dictionary"], problem.dictionary and problem.dictionary.factors),
+        "the prior has": not problem.sparse or before["prior"] == asdict(now.prior),
+    }
+    for what, unchanged in same.items():
+        require(unchanged, f"cannot resume: {what} changed since the run began")
 
 
 def _require_room(

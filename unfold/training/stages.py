@@ -12,7 +12,7 @@ from unfold.algebra import abs2
 from unfold.config import TrainingConfig
 from unfold.layers.slots import Ridge
 from unfold.network import Network
-from unfold.problems.problem import Batch
+from unfold.problems.source import Batch
 
 
 class Stage(NamedTuple):

@@ -11,7 +11,7 @@ from unfold.fast.compilation import can_compile
 from unfold.fast.graphs import capture
 from unfold.layers.slots import Delta
 from unfold.network import Network
-from unfold.problems.problem import Source
+from unfold.problems.source import Source
 from unfold.training.stages import Stage, errors, loss_of
 
 WARM_UP_STEPS = 10

@@ -10,7 +10,7 @@ from unfold.evaluation.contenders import untrained
 from unfold.evaluation.figures import curves_figure
 from unfold.models import baselines
 from unfold.network import Network
-from unfold.problems.problem import Batch
+from unfold.problems.source import Batch
 from unfold.training.stages import Progress, decibels, validation_errors
 
 

@@ -1,0 +1,67 @@
+"""What training and evaluation draw from, and what they get."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import energy, rows_of, wide
+from unfold.config import ProblemConfig
+from unfold.dictionary import Dictionary
+from unfold.layers.base import Layer
+from unfold.measurement import Measurement
+from unfold.models import Setting
+from unfold.problems import seeds
+
+
+class Batch(NamedTuple):
+    measurement: Measurement
+    signal: Tensor  # (batch, snapshots, N)
+    x: Tensor | None  # its sparse coefficients, if it was made from them
+    true_A: Tensor  # the sensing matrix that made y
+    noise_var: Tensor
+    groups: int = 1  # runs of vectors whose errors are comparable
+
+    def rows(self, rows: slice) -> "Batch":
+        signal, x, true_A, noise_var = (
+            rows_of(part, rows) for part in (self.signal, self.x, self.true_A, self.noise_var)
+        )
+        return Batch(self.measurement.rows(rows), signal, x, true_A, noise_var)  # type: ignore[arg-type]
+
+    def seen_by(self, layer: Layer) -> Measurement:
+        """The measurement as `layer` prepares it, with the noise variance if it must be told."""
+        told = self.measurement._replace(noise_var=self.noise_var)
+        return layer.prepare(told if layer.needs_noise_var else self.measurement)
+
+
+class Source:
+    """What training and evaluation need of a problem."""
+
+    config: ProblemConfig
+    seed: int
+    setting: Setting
+    A: Tensor | None = None  # the sensing matrix that solvers are given, if there is a fixed one
+    true_A: Tensor | None = None
+    dictionary: Dictionary | None = None
+    capturable = False  # whether `draw` can be replayed in a CUDA graph
+    sparse = True  # whether signals are made from sparse coefficients with the setting's prior
+    largest_batch = 2**40
+
+    def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
+        raise NotImplementedError
+
+    def batches(self, stream: str, total: int, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
+        """`total` vectors of one stream, `size` at a time. The same arguments give the same vectors."""
+        size = min(size, self.largest_batch)
+        for round, first in enumerate(range(0, total, size)):
+            yield self.draw(min(size, total - first), seeds.generator_of(self.seed, stream, round, device), stream)
+
+    def examples(self, count: int, device: torch.device | str = "cpu") -> Tensor:
+        """Training signals, to fit statistics to."""
+        return torch.cat([batch.signal for batch in self.batches(seeds.CALIBRATION, count, 250, device)])
+
+    def mean_energy(self) -> Tensor:
+        """E|x_n|^2 of the training signals, with x = D^H signal."""
+        examples = wide(self.examples(2000))
+        return energy(self.dictionary.analyse(examples) if self.dictionary else examples).mean((0, 1))

@@ -56,16 +56,23 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
         parts.append(_solution(layer, iteration, *done))
         places.append(rows[chosen])
         waiting = waiting & ~finished
-        kept = waiting.nonzero().flatten()
-        if not len(kept):
+        left = int(waiting.sum())
+        if not left:
             break
-        if len(kept) <= 0.8 * len(rows):
+        if _rounded_up(left) <= 0.8 * len(rows):
+            kept = waiting.argsort(descending=True, stable=True)[: _rounded_up(left)]
             state, measurement, rows, waiting = rows_of(state, kept), measurement.rows(kept), rows[kept], waiting[kept]
 
     if len(parts) == 1:
         return parts[0]
     order = torch.cat(places).argsort()
     return Solution.combine(lambda *fields: torch.cat(fields)[order], *parts)
+
+
+def _rounded_up(count: int) -> int:
+    """To three binary digits, as libraries plan a matrix product anew for each shape."""
+    step = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // step) * step
 
 
 def _solution(layer: Layer, iteration: int, state: Any, measurement: Measurement, settled: Tensor) -> Solution:

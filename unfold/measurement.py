@@ -37,8 +37,6 @@ class Measurement(NamedTuple):
         return self.y.real.new_full((self.y.shape[0], 1, length), value)
 
     def residual(self, x: Tensor) -> Tensor:
-        if self.matrix.shared:
-            return torch.addmm(self.y.flatten(0, 1), x.flatten(0, 1), self.A[0].mT, alpha=-1).view_as(self.y)
         return self.y - times(self.A, x)
 
     def rows(self, rows: Tensor | slice) -> "Measurement":

@@ -33,8 +33,8 @@ def mean(value: Tensor) -> Tensor:
 
 
 def squared_length(z: Tensor, dim: int) -> Tensor:
-    """The sum of |z|^2 along `dim`, which is kept. For real z that takes one pass over memory."""
-    if z.is_complex():
+    """The sum of |z|^2 along `dim`, which is kept. For real rows that takes one pass over memory."""
+    if z.is_complex() or dim != -1:
         return abs2(z).sum(dim, keepdim=True)
     return torch.linalg.vector_norm(z, dim=dim, keepdim=True).square()
 
@@ -53,7 +53,9 @@ def times(A: Tensor, x: Tensor) -> Tensor:
     """A x for A (1 or batch, M, N) and x (batch, snapshots, N). A shared matrix takes one large product."""
     if A.shape[0] > 1:
         return x @ A.mT
-    return _by_onednn(A[0], x) if _suits_onednn(A, x) else x @ A[0].mT
+    if _suits_onednn(A, x):
+        return _by_onednn(A[0], x)
+    return (x.flatten(0, -2) @ A[0].mT).unflatten(0, x.shape[:-1])  # torch folds the batch only for some strides
 
 
 def _suits_onednn(A: Tensor, x: Tensor) -> bool:

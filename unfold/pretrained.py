@@ -1,7 +1,8 @@
 """What `recover` does by default: the fast layers for every vector, and the exact ones for a second opinion."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,13 +12,17 @@ from unfold.checkpoint import load
 from unfold.driver import Solution, in_user_units, iterate
 from unfold.inputs import chunk_size
 from unfold.layers import gaussian
+from unfold.layers.base import Layer
+from unfold.layers.exact_sbl import ExactSbl, MacKayStep
 from unfold.measurement import Measurement
 from unfold.network import Network
 from unfold.paths import PRETRAINED
 
 COHERENT = 0.8  # from this cosine between two columns on, one variance for all coordinates misleads
 LARGEST_EXACT = 2**32  # rank^2 N, beyond which an exact layer takes seconds per vector
+FEW_ROWS = 32  # up to so many, the fast layers can settle on a wrong answer, and exact ones are cheap
 DOUBT = 0.02  # the share of an estimate's energy that may be in doubt while it is still `ok`
+MACKAY = ExactSbl(MacKayStep(), "whitened")
 
 
 @cache
@@ -36,36 +41,56 @@ def solve(measurement: Measurement, iterations: int | None) -> Solution:
     Phi, coherent = whitened.matrix, torch.zeros_like(solution.ok)
     if iterations is None and Phi.M**2 * Phi.N <= LARGEST_EXACT:
         coherent = coherent | (Phi.coherence() > COHERENT).view(-1, 1, 1)
-        rows = (coherent | ~solution.ok).flatten().nonzero().flatten()
-        size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), rows.device, "the exact layers")
-        for chunk in rows.split(size) if len(rows) else ():
-            solution = _with_second_opinion(solution, whitened, chunk)
-    return in_user_units(solution._replace(ok=solution.ok & _decided(solution, coherent)), whitened)
+        exact, asked = shipped("exact_sbl", measurement.y.device), coherent | ~solution.ok
+        solution = _second_opinion(solution, whitened, asked, exact.layer, exact.depth)
+        if Phi.M <= FEW_ROWS:  # so few are easily overfitted, so a settled answer yields only to a clear lead
+            lead, doubted = 0.5 * degrees(whitened.y) * Phi.M, ~_trusted(solution, coherent)
+            solution = _second_opinion(solution, whitened, doubted & ~asked, exact.layer, exact.depth, lead)
+            # Both networks may take signal for noise. MacKay's rule errs the other way.
+            solution = _second_opinion(solution, whitened, ~_trusted(solution, coherent), lambda _: MACKAY, 20, lead)
+    return in_user_units(solution._replace(ok=_trusted(solution, coherent)), whitened)
 
 
-def _decided(solution: Solution, coherent: Tensor) -> Tensor:
-    """Whether little is in doubt. In doubt is the variance of entries within two standard deviations of zero and, for
-    a coherent matrix, the energy of entries so like another non-zero that their variance is three times the noise's.
+def _trusted(solution: Solution, coherent: Tensor) -> Tensor:
+    """Whether a vector has settled with little in doubt.
+
+    In doubt is the variance of entries within two standard deviations of zero and, for a coherent matrix, the energy
+    of entries so like another non-zero that their variance is three times the noise's.
     """
     assert solution.x_var is not None and solution.noise_var is not None
     x_energy, x_var = energy(solution.x), solution.x_var
     doubt = total(x_var * (x_energy < 4 * x_var))
     if coherent.any():
         doubt = doubt + coherent * total(x_energy * (x_var > 3 * solution.noise_var))
-    return doubt <= DOUBT * total(x_energy)
+    return solution.ok & (doubt <= DOUBT * total(x_energy))
 
 
-def _with_second_opinion(solution: Solution, measurement: Measurement, rows: Tensor) -> Solution:
-    """In `rows`, the likelier of the answer so far and the exact layers', which run in double precision."""
-    first, measurement = rows_of(solution, rows), measurement.rows(rows)
-    y = wide(measurement.y)
-    measurement = measurement._replace(y=y, matrix=measurement.matrix.to(y.dtype))
-    exact = shipped("exact_sbl", y.device)
-    second = iterate(exact.layer, measurement, exact.depth, exact=False)
-    keep_first = _description_length(first, measurement) <= _description_length(second, measurement)
-    chosen = Solution.combine(lambda one, other: torch.where(keep_first, one, other), first, second)
-    chosen = chosen._replace(iterations=first.iterations + second.iterations)
-    return Solution.combine(lambda old, new: old.index_copy(0, rows, new.to(old.dtype)), solution, chosen)
+def _second_opinion(
+    solution: Solution,
+    measurement: Measurement,
+    wanted: Tensor,
+    layer_at: Callable[[int], Layer],
+    limit: int,
+    lead: float = 0.0,
+) -> Solution:
+    """Where `wanted`, the answer of these exact layers, in double precision, if it is likelier by `lead` nats."""
+    Phi, every = measurement.matrix, wanted.flatten().nonzero().flatten()
+    size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), every.device, "the exact layers")
+    if not len(every):
+        return solution
+    solution = Solution.combine(torch.clone, solution)
+    for rows in every.split(size):
+        first, part = rows_of(solution, rows), measurement.rows(rows)
+        y = wide(part.y)
+        part = part._replace(y=y, matrix=part.matrix.to(y.dtype))
+        second = iterate(layer_at, part, limit, exact=False)
+        keep_first = _description_length(first, part) <= _description_length(second, part) + lead
+        chosen = Solution.combine(partial(torch.where, keep_first), first, second)
+        chosen = chosen._replace(iterations=first.iterations + second.iterations)
+        for field, new in zip(solution, chosen):
+            assert field is not None and new is not None
+            field[rows] = new.to(field.dtype)
+    return solution
 
 
 def _description_length(solution: Solution, measurement: Measurement) -> Tensor:

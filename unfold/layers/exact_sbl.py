@@ -137,10 +137,11 @@ class ExactSbl(Layer):
         return self.start(measurement)
 
     def init(self, measurement: Measurement) -> ExactState:
-        noise_var = measurement.full(self.start.noise_var)
+        prior_var = measurement.y.real.new_ones(1, 1, measurement.matrix.N)  # shared, and so is the first factor of C
+        noise_var = self.start.noise_var * prior_var[..., :1]
         if measurement.noise_var is not None:
-            noise_var = measurement.full(1e-12) + measurement.known_noise_var()
-        return ExactState(measurement.zeros(), measurement.full(1.0, measurement.matrix.N), noise_var, None)
+            noise_var = measurement.known_noise_var() + 1e-12
+        return ExactState(measurement.zeros(), prior_var, noise_var, None)
 
     def forward(self, state: ExactState, measurement: Measurement) -> ExactState:
         prior_var, noise_var, age = state.prior_var, state.noise_var, measurement.full(1.0)

@@ -15,7 +15,8 @@ from unfold.algebra import epsilon, mean, squared_length, times
 
 
 def covariance_factor(A: Tensor, site_var: Tensor, noise_var: Tensor) -> Tensor:
-    """The Cholesky factor of C, (batch, M, M). The noise is held above the rounding error of C."""
+    """The Cholesky factor of C, (1 or batch, M, M). The noise is held above the rounding error of C."""
+    site_var, _ = torch.broadcast_tensors(site_var, noise_var)
     covariance = times(A.conj(), A * site_var)
     diagonal = covariance.diagonal(dim1=1, dim2=2)
     rounding = 4 * epsilon(site_var) * (diagonal.real + mean(diagonal.real)).detach()
@@ -33,7 +34,7 @@ def project(A: Tensor, site_var: Tensor, noise_var: Tensor, residual: Tensor) ->
     """q (batch, snapshots, N) and s (batch, 1, N)."""
     factor = covariance_factor(A, site_var, noise_var)
     white = whiten(factor, A)
-    return whiten(factor, residual.mT).mT @ white.conj(), squared_length(white, 1)
+    return times(white.mH, whiten(factor, residual.mT).mT), squared_length(white, 1)
 
 
 def cavity_var(error_var: Tensor, site_var: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def batched_omp(A, y, noise_var, most):
 
 
 PEERS = {
-    "scikit-learn ARD": (sklearn_ard, "sklearn", 5),
+    "scikit-learn ARD": (sklearn_ard, "sklearn", 20),
     "celer Lasso": (celer_lasso, "celer", 100),
     "scikit-learn OMP": (sklearn_omp, "sklearn", 1000),
     "batched OMP": (batched_omp, "orthogonal_matching_pursuit_gpu", 10**9),

@@ -26,6 +26,7 @@ from threadpoolctl import threadpool_limits
 from timing import first_and_steady, seconds
 
 import unfold
+from unfold.algebra import times
 
 ROOT = Path(__file__).resolve().parent.parent
 HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
@@ -59,15 +60,13 @@ def recover_anew(A, y, *method, **options):
 
 
 def bare_products(A, y, layers):
-    x, adjoint = y @ A, A.T.contiguous()
-    size = len(y) if y.is_cuda else 1000
-    pairs = [(x_part, y_part, torch.empty_like(y_part)) for x_part, y_part in zip(x.split(size), y.split(size))]
+    """Two products per layer and nothing else, by the fastest means that the package has."""
+    A, adjoint, chunks = A[None], A.mH.contiguous()[None], y.split(len(y) if y.is_cuda else 1000)
 
     def run():
-        for x_part, y_part, out in pairs:
+        for chunk in chunks:
             for _ in range(layers):
-                torch.mm(y_part, A, out=x_part)
-                torch.mm(x_part, adjoint, out=out)
+                times(A, times(adjoint, chunk))
 
     return run
 
@@ -76,51 +75,55 @@ def most_non_zeros(N):
     return round(0.1 * N + 3 * (0.09 * N) ** 0.5)
 
 
+def peer_runs(A, x, y, noise_var, target):
+    """Each peer, with its number of vectors. Batched OMP takes the fewest steps that reach the target on these."""
+    runs, N = {}, A.shape[1]
+    for name, (solve, count) in peers.installed(y.device.type).items():
+        capped = [partial(solve, A, y[:count], noise_var, most) for most in range(N // 10, N // 5, 2)]
+        reaching = (run for run in capped if nmse_db(run(), x) <= target)
+        runs[name] = next(reaching, capped[-1]) if name == "batched OMP" else capped[-1], min(count, len(y))
+    return runs
+
+
+def sbl_runs(A, x, y, ard):
+    """The exact SBL solvers, with the fewest iterations that match ARD on its own vectors."""
+    target, runs = nmse_db(ard[0](), x), {}
+    for method, start in (("em_sbl", "data"), ("em_sbl", "whitened"), ("mackay_sbl", "data")):
+        solve = partial(recover_anew, A, method=method, start=start)
+        k = next(k for k in range(1, 100) if nmse_db(solve(y[: ard[1]], iterations=k), x) <= target)
+        runs[f"{method}, start={start}, {k} iterations"] = partial(solve, y[:100], iterations=k), 100
+    return runs
+
+
 def headline(device, plot):
     count, figure = 32768 if device == "cuda" else 1000, Figure(figsize=(9.5, 4), layout="constrained")
     for (settings, target), axes in zip(HEADLINE, figure.subplots(1, 2)):
         problem = unfold.Problem(**settings)
-        (A, x, y), noise_var, net = (
-            sample(problem, count, device),
-            problem.setting.noise_var,
-            trained(problem, 10, device),
-        )
-        validation = next(problem.batches("validation", 4000, 4000, device))
+        A, x, y = sample(problem, count, device)
+        net, validation = trained(problem, 10, device), next(problem.batches("validation", 4000, 4000, device))
         depth = next(t for t in range(1, 11) if nmse_db(net(validation.measurement.y, t), validation.signal) <= target)
-        runs = {
-            name: (partial(solve, A, y[:most], noise_var, most_non_zeros(A.shape[1])), min(most, count))
-            for name, (solve, most) in peers.installed(device).items()
-        }
+        runs = peer_runs(A, x, y, problem.setting.noise_var, target)
         rivals = list(runs)
         runs["recover"] = partial(recover_anew, A, y), count
         runs["recover, matrix seen before"] = lambda A=A, y=y: unfold.recover(A, y).x, count
-        runs["em_sbl, 16 iterations"] = partial(recover_anew, A, y[:100], "em_sbl", iterations=16), 100
-        runs["mackay_sbl, 7 iterations"] = partial(recover_anew, A, y[:100], "mackay_sbl", iterations=7), 100
+        runs |= sbl_runs(A, x, y, runs["scikit-learn ARD"]) if "scikit-learn ARD" in runs else {}
         runs[f"vamp_sbl, {depth} layers"] = partial(net, y, depth), count
         rows = [[name, *first_and_steady(run), vectors, nmse_db(run(), x)] for name, (run, vectors) in runs.items()]
-        curve = [
-            (first_and_steady(partial(net, y, t), budget=0.2)[1] / count, nmse_db(net(y, t), x)) for t in range(2, 11)
-        ]
-        single = [
-            ["eager" if device == "cpu" else "CUDA graph", 1e3 * first_and_steady(partial(net, y[0], depth), 4)[1]]
-        ]
+        curve = [(first_and_steady(partial(net, y, t), 0, 0.2)[1], nmse_db(net(y, t), x)) for t in range(2, 11)]
+        whole, one = partial(net, y, depth), partial(net, y[0], depth)
+        single = [["as loaded", 1e3 * first_and_steady(one, 4)[1]]]
         net.compile()
-        rows.append(
-            ["the same, compiled", *first_and_steady(partial(net, y, depth), 2), count, nmse_db(net(y, depth), x)]
-        )
-        single.append(["compiled", 1e3 * first_and_steady(partial(net, y[0], depth), 4)[1]])
+        rows.append(["the same, compiled", *first_and_steady(whole, 2), count, nmse_db(whole(), x)])
+        single.append(["compiled", 1e3 * first_and_steady(one, 4)[1]])
         rows.append([f"{2 * depth} bare products", *first_and_steady(bare_products(A, y, depth)), count, None])
 
         best = min((steady / n for name, _, steady, n, db in rows if name in rivals and db <= target), default=None)
         table = [[name, db, 1e6 * steady / n, best and best * n / steady, first] for name, first, steady, n, db in rows]
         title = f"{settings['m']}x{settings['n']} at {settings['snr_db']} dB"
-        show(
-            f"{title}, {count} vectors",
-            table,
-            ["", "NMSE (dB)", "us per vector", f"times the best peer at {target} dB", "first call (s)"],
-        )
+        headers = ["", "NMSE (dB)", "us per vector", f"times the best peer at {target} dB", "first call (s)"]
+        show(f"{title}, {count} vectors", table, headers)
         show("One vector through that network", single, ["", "ms"])
-        axes.plot([1e6 * time for time, _ in curve], [db for _, db in curve], ".-", label="vamp_sbl, 2 to 10 layers")
+        axes.plot(*zip(*((1e6 * time / count, db) for time, db in curve)), ".-", label="vamp_sbl, 2 to 10 layers")
         for (name, db, microseconds, *_), marker in zip(table[: len(rivals) + 1], "sD^vo"):
             axes.plot(microseconds, db, marker, label=name)
         axes.set(xscale="log", xlabel="microseconds per vector", ylabel="NMSE (dB)", title=title)
@@ -139,8 +142,8 @@ def solvers(device, plot):
         told |= {"normalise": False} if method == "vamp" else {}
         ours = partial(recover_anew, A, y, method, iterations=iterations, **told)
         theirs = partial(plain, A, y, iterations, problem.setting.noise_var)
-        times = [1e6 * first_and_steady(run, budget=2)[1] / len(y) for run in (ours, theirs)]
-        rows.append([method, iterations, nmse_db(ours(), x), nmse_db(theirs(), x), *times, times[1] / times[0]])
+        spent = [1e6 * first_and_steady(run, budget=2)[1] / len(y) for run in (ours, theirs)]
+        rows.append([method, iterations, nmse_db(ours(), x), nmse_db(theirs(), x), *spent, spent[1] / spent[0]])
     show(
         "Untrained solvers, 150x250",
         rows,
@@ -202,7 +205,7 @@ def python(*words, threads=None):
 
 def training(device, plot):
     ways = {"eager": ["training.cuda_graph=false"], "default": [], "compiled": ["training.compile=true"]}
-    times, steps = {}, 600 if device == "cuda" else 150
+    spent, steps = {}, 600 if device == "cuda" else 150
     for name, overrides in ways.items() if device == "cuda" else [("eager", [])]:
         with tempfile.TemporaryDirectory() as folder:
             joint = [
@@ -213,11 +216,11 @@ def training(device, plot):
             ]
             python(ROOT / "train.py", f"device={device}", f"out={folder}", *joint, *overrides, threads=1)
             rounds = [event.value for event in EventAccumulator(folder).Reload().Scalars("step_ms")]
-            times[f"train.py, {name}"] = float(np.median(rounds[1:])), 0.05 * (rounds[0] - rounds[1])
+            spent[f"train.py, {name}"] = float(np.median(rounds[1:])), 0.05 * (rounds[0] - rounds[1])
     if step := peers.deepinv_step(150, 250, 10, 1000, device):
         first, steady = first_and_steady(step, 5, 3)
-        times["deepinv"] = 1e3 * steady, first
-    rows = [[name, ms, times["train.py, eager"][0] / ms, first] for name, (ms, first) in times.items()]
+        spent["deepinv"] = 1e3 * steady, first
+    rows = [[name, ms, spent["train.py, eager"][0] / ms, first] for name, (ms, first) in spent.items()]
     show("One joint step of 10 layers at batch 1,000", rows, ["", "ms", "times eager", "set-up (s)"])
 
 
@@ -231,13 +234,13 @@ def commands(device, plot):
             "import unfold": ["-c", "import unfold"],
             "unfold-recover, 10 vectors": [*recover, "--matrix", f"{folder}/data.npz:A", "--overwrite"],
         }
-        times = {name: min(seconds(partial(python, *words)) for _ in range(7)) for name, words in quick.items()}
+        spent = {name: min(seconds(partial(python, *words)) for _ in range(7)) for name, words in quick.items()}
         run, on = f"{folder}/run", f"device={device}"
-        times["train.py"] = seconds(partial(python, ROOT / "train.py", f"out={run}", on))
-        times["evaluate.py"] = seconds(
+        spent["train.py"] = seconds(partial(python, ROOT / "train.py", f"out={run}", on))
+        spent["evaluate.py"] = seconds(
             partial(python, ROOT / "evaluate.py", f"checkpoint={run}", f"out={folder}/report", on)
         )
-    rows = [[name, time, time - times["import torch"]] for name, time in times.items()]
+    rows = [[name, time, time - spent["import torch"]] for name, time in spent.items()]
     show("Whole commands, on all cores", rows, ["", "seconds", "beyond importing torch"])
 
 

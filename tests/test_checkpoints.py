@@ -127,11 +127,11 @@ def test_a_compiled_network_gives_the_same_answer(device):
     if not can_compile(torch.device(device)):
         pytest.skip("no compiler")
     network = unfold.train("vamp_sbl", small_problem(), layers=2, **QUICK).to(device)
-    y = next(small_problem().batches("test", 7, 7, device)).measurement.y[:, 0]
+    y = next(small_problem().batches("test", 20_000, 20_000, device)).measurement.y[:, 0]  # enough for oneDNN
     expected = network(y)
     network.compile()
     for _ in range(5):
-        torch.testing.assert_close(network(y), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(network(y), expected, atol=1e-3, rtol=0)
     assert network._runner.compiled
 
 

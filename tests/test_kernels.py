@@ -13,6 +13,8 @@ import torch
 from reference import vampire as reference
 
 import unfold
+from unfold import onednn
+from unfold.algebra import times
 from unfold.fast import sweep as fused
 from unfold.layers import sweep as definition
 from unfold.layers.crossovers import AbsCrossover, KeepCrossover, VampireCrossover
@@ -227,3 +229,12 @@ def test_the_power_law_kernel_matches_torch(snapshots, dtype):
         fused = m_step(r, r_var, offset)
     assert "unfold.fast.power_law" in sys.modules
     torch.testing.assert_close(fused, m_step(r, r_var, offset), atol=1e-5, rtol=1e-4)
+
+
+@full_size
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_large_products_match_torchs_own(dtype):
+    generator = torch.Generator().manual_seed(0)
+    A, x = (torch.randn(shape, dtype=dtype, generator=generator) for shape in ((1, 130, 70), (300, 2, 130)))
+    assert onednn.suits(A, x) == onednn.AVAILABLE
+    torch.testing.assert_close(times(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)

@@ -133,6 +133,7 @@ LEVELS = [
         "files",
         "config",
         "algebra",
+        "onednn",
         "inputs",
         "dictionary",
         "matrix",

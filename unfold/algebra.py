@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from unfold import onednn
+
 Tree = TypeVar("Tree")
-HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def abs2(z: Tensor) -> Tensor:
@@ -53,27 +54,9 @@ def times(A: Tensor, x: Tensor) -> Tensor:
     """A x for A (1 or batch, M, N) and x (batch, snapshots, N). A shared matrix takes one large product."""
     if A.shape[0] > 1:
         return x @ A.mT
-    if _suits_onednn(A, x):
-        return _by_onednn(A[0], x)
+    if onednn.suits(A, x):
+        return onednn.product(A[0], x)
     return (x.flatten(0, -2) @ A[0].mT).unflatten(0, x.shape[:-1])  # torch folds the batch only for some strides
-
-
-def _suits_onednn(A: Tensor, x: Tensor) -> bool:
-    """Torch's own product, MKL's, runs at half speed on AMD processors. oneDNN needs 0.3 ms for each new shape."""
-    if not (HAS_ONEDNN and x.is_cpu and x.dtype == A.dtype and x.dtype in (torch.float32, torch.complex64)):
-        return False
-    if torch.compiler.is_exporting() or (torch.is_grad_enabled() and (x.requires_grad or A.requires_grad)):
-        return False
-    vectors = x.numel() // x.shape[-1]
-    return vectors >= (256 if x.is_complex() else 16) and vectors * A.numel() >= 2**22
-
-
-def _by_onednn(A: Tensor, x: Tensor) -> Tensor:
-    if not x.is_complex():
-        return torch.ops.mkldnn._linear_pointwise(x, A, None, "none", [], "")
-    # Re(a x) and Im(a x) are real inner products of x with conj(a) and i conj(a).
-    A, x = (torch.view_as_real(z.resolve_conj()).flatten(-2) for z in (torch.stack([A.conj(), 1j * A.conj()], 1), x))
-    return torch.view_as_complex(_by_onednn(A.flatten(0, 1), x).unflatten(-1, (-1, 2)))
 
 
 def scaled(gain: Tensor | float, value: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The door: users' arrays and devices are checked here, once, and nowhere further in."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,5 +69,12 @@ def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
     if device.type == "cuda":
         budget = 2**31 if bytes_per_vector < 2**15 else min(2**34, available_memory(str(device)) // 4)
         return max(1, budget // bytes_per_vector)
+    _keep_freed_memory()
     per_thread = max(2**25 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
     return max(1, per_thread * min(torch.get_num_threads(), 8))
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of faulting in new pages for each."""
+    torch.empty(2**25 - 2**14, dtype=torch.uint8)

@@ -1,0 +1,32 @@
+"""Matrix products by oneDNN, which ships with torch. Torch's default, MKL, runs at half speed on AMD processors."""
+
+import torch
+from torch import Tensor
+
+AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+SMALLEST_PRODUCT = 2**22  # multiplications; oneDNN spends 0.3 ms on planning each new shape
+
+# An operator of our own, because torch.compile takes oneDNN's only with constant weights.
+_library = torch.library.Library("unfold", "FRAGMENT")
+_library.define("product(Tensor A, Tensor x) -> Tensor")
+_library.impl("product", lambda A, x: torch.ops.mkldnn._linear_pointwise(x, A, None, "none", [], ""), "CPU")
+_library.impl("product", lambda A, x: x.new_empty(*x.shape[:-1], A.shape[0]), "Meta")
+
+
+def suits(A: Tensor, x: Tensor) -> bool:
+    """Large products in single precision on the CPU, where no gradient is needed and no program is exported."""
+    if not (AVAILABLE and x.is_cpu and x.dtype == A.dtype and x.dtype in (torch.float32, torch.complex64)):
+        return False
+    if torch.compiler.is_exporting() or (torch.is_grad_enabled() and (x.requires_grad or A.requires_grad)):
+        return False
+    vectors = x.numel() // x.shape[-1]
+    return vectors >= (256 if x.is_complex() else 16) and vectors * A.numel() >= SMALLEST_PRODUCT
+
+
+def product(A: Tensor, x: Tensor) -> Tensor:
+    """A x for A (M, N) and x (..., N)."""
+    if not x.is_complex():
+        return torch.ops.unfold.product(A, x)
+    # Re(a x) and Im(a x) are real inner products of x with conj(a) and i conj(a).
+    A, x = (torch.view_as_real(z.resolve_conj()).flatten(-2) for z in (torch.stack([A.conj(), 1j * A.conj()], 1), x))
+    return torch.view_as_complex(product(A.flatten(0, 1), x).unflatten(-1, (-1, 2)))

@@ -93,10 +93,10 @@ class LearnedStep(nn.Module):
         offset, correction = None, torch.zeros_like(share)
         if self.controller is not None and self.coordinate_controller is not None:
             features = self.features(state, fit, log_misfit, measurement)
-            offset, context = self.controller(features).split([len(StepGains._fields), 3], -1)
+            offset, context = self.controller(torch.broadcast_tensors(*features)).split([len(StepGains._fields), 3], -1)
             own = [log_surprise / 2, log_share.clamp_min(-12) / 3 + 1, 2 * share - 1, (1 - share + 1e-4).log() / 3]
             inputs = [feature.unsqueeze(-1) for feature in (*own, *context.split(1, -1))]
-            correction = self.coordinate_controller(inputs).squeeze(-1)
+            correction = self.coordinate_controller(torch.broadcast_tensors(*inputs)).squeeze(-1)
         gains = self.gains(offset)
 
         step = gains.surprise * log_surprise + gains.pruning * log_share + gains.growth + correction

@@ -40,7 +40,9 @@ class LearnedGains(Gains[Values]):
         if offset is not None and theta.requires_grad:
             theta.register_hook(_clip_each_vector)
         values = torch.where(self.values == 0, theta, self.values * theta.exp())
-        return type(self.start)(*(values.unbind() if offset is None else values.split(1, -1)))
+        if offset is not None:
+            values = values.unsqueeze(0).transpose(0, -1).contiguous()
+        return type(self.start)(*values.unbind())
 
 
 def _clip_each_vector(gradient: Tensor) -> Tensor:
@@ -59,8 +61,8 @@ class Controller(nn.Module):
         self.inner_bias = nn.Parameter(torch.zeros(hidden))
         self.outer_weight = nn.Parameter(torch.zeros(outputs, hidden))
 
-    def forward(self, features: list[Tensor]) -> Tensor:
-        inputs = torch.cat(torch.broadcast_tensors(*features), -1)
+    def forward(self, features: tuple[Tensor, ...] | list[Tensor]) -> Tensor:
+        inputs = torch.cat(features, -1)
         inner, bias, outer = (p.to(inputs.dtype) for p in (self.inner_weight, self.inner_bias, self.outer_weight))
         return nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer * (8 / len(bias)))
 

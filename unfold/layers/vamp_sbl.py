@@ -25,6 +25,7 @@ class Trend(NamedTuple):
     prior_misfit: Tensor
     activity: Tensor  # the mean gain
     age: Tensor  # iterations so far
+    setting: Tensor  # the features that never change
 
 
 class VampSblState(NamedTuple):
@@ -78,7 +79,9 @@ class VampSbl(Layer):
     def init(self, measurement: Measurement) -> VampSblState:
         Phi, x, one = measurement.matrix, measurement.zeros(), measurement.full(1.0)
         noise_var = 0.01 * Phi.N / Phi.rank() if measurement.noise_var is None else measurement.known_noise_var()
-        trend = None if self.controller is None else Trend(x, 0 * one, 0 * one, one, one, 0.1 * one, 0 * one)
+        trend = None
+        if self.controller is not None:
+            trend = Trend(x, 0 * one, 0 * one, one, one, 0.1 * one, 0 * one, _setting_features(measurement))
         return VampSblState(x, None, one, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
 
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
@@ -103,7 +106,7 @@ class VampSbl(Layer):
                 move = move.detach()
                 pace = norm2(move).sqrt()
                 turn = pooled(torch.linalg.vecdot(move, trend.move).real.unsqueeze(-1)) / (pace * trend.pace + 1e-30)
-                trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age)
+                trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age, trend.setting)
 
         r, error_var = rotated.lmmse(p, p_var, noise_var, residual, Phi)
         r_var = (gains.temperature * error_var).clamp(TINY, 1e8)
@@ -117,23 +120,18 @@ class VampSbl(Layer):
         """What the controller sees, each of order 1."""
         Phi, trend = measurement.matrix, state.trend
         assert trend is not None
-        one, rank = torch.ones_like(trend.age), Phi.rank()
         return [
             (state.r_var.log() / 3 + 1).clamp_min(-4),
             (10 * trend.activity + 1e-3).log(),
             ((state.noise_var / state.p_var).log() / 3).clamp(-4, 4),
             (10 * state.divergence).log(),
-            2 * (state.divergence * Phi.N / rank).clamp_max(1.5) - 1,
+            2 * (state.divergence * Phi.N / Phi.rank()).clamp_max(1.5) - 1,
             trend.turn,
             (trend.noise_misfit.log() / 2).tanh(),
             (trend.prior_misfit.log() / 2).tanh(),
             2 / (1 + trend.age**2),
             (trend.age / 10).clamp_max(2.2) - 1,
-            (rank / Phi.N).log(),
-            (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
-            (rank / 100).log().clamp(-3, 1) / 2,
-            one * (1 - degrees(state.x) ** -0.5) * 2,
-            one * (measurement.noise_var is not None),
+            trend.setting,
         ]
 
     def variances(self, state: VampSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
@@ -146,3 +144,15 @@ class VampSbl(Layer):
             rate = (after.trend.pace / (before.trend.pace + 1e-30)).clamp_max(rate)
         allowed = self.tolerance * (1 - rate) ** 2 * after.divergence * after.error_var + TINY
         return norm2(after.x - before.x) <= measurement.matrix.N * allowed
+
+
+def _setting_features(measurement: Measurement) -> Tensor:
+    Phi, rank = measurement.matrix, measurement.matrix.rank()
+    features = [
+        (rank / Phi.N).log(),
+        (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
+        (rank / 100).log().clamp(-3, 1) / 2,
+        torch.full_like(rank, 2 - 2 * degrees(measurement.y) ** -0.5),
+        torch.full_like(rank, float(measurement.noise_var is not None)),
+    ]
+    return torch.cat(features, -1).expand(measurement.y.shape[0], -1, -1)

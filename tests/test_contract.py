@@ -11,8 +11,10 @@ from support import nmse_db, small_problem, sparse_problem
 import unfold
 from unfold import checkpoint
 from unfold.config import preset
+from unfold.evaluation import contenders
 from unfold.methods import METHODS, solver
 from unfold.models import MODELS, build_layers
+from unfold.training.stages import errors
 
 TOLD = {"ep", "vampire", "seq_vampire"}
 NEEDS_NOISE = TOLD | {"ista", "fista", "omp", "lmmse"}
@@ -184,3 +186,19 @@ def test_repeated_calls_of_a_network_agree(model, device):
     for batch in problem.batches("test", 18, 3, device):
         y = batch.measurement.y
         torch.testing.assert_close(network(y[:, 0]), network.estimate(y, 3)[:, 0], atol=1e-4, rtol=0)
+
+
+class MetaGenerator(torch.Generator):
+    device = torch.device("meta")
+
+
+@pytest.mark.parametrize("name", [*(f"model {name}" for name in MODELS), *(f"method {name}" for name in METHODS)])
+@pytest.mark.parametrize("changes", [{}, {"redraw": True}, {"snapshots": 2, "dictionary": "dft"}])
+def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
+    """What a GPU and its graphs need, checked without one: meta tensors have no values and mix with no others."""
+    (kind, name), problem = name.split(), small_problem(**changes)
+    network = untrained(name, problem) if kind == "model" else contenders.untrained(name, problem.setting, True).network
+    loss = errors(network.to("meta"), problem.draw(4, MetaGenerator()), 2).sum()
+    if loss.requires_grad:
+        loss.backward()
+    assert loss.is_meta

@@ -238,3 +238,49 @@ def test_large_products_match_torchs_own(dtype):
     A, x = (torch.randn(shape, dtype=dtype, generator=generator) for shape in ((1, 130, 70), (300, 2, 130)))
     assert onednn.suits(A, x) == onednn.AVAILABLE
     torch.testing.assert_close(times(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)
+
+
+class CompileOnly:
+    """Stands in for a Triton kernel's launch, and compiles it for an H100 instead, which needs no GPU."""
+
+    def __init__(self, kernel):
+        self.kernel, self.binaries = kernel, []
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *values, num_warps, **named):
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        values = dict(zip(self.kernel.arg_names, values)) | named
+        constants = {p.name: values[p.name] for p in self.kernel.params if p.is_constexpr or values[p.name] is None}
+        pointers = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int64: "*i64"}
+        kinds = {name: pointers[value.dtype] if torch.is_tensor(value) else "i32" for name, value in values.items()}
+        signature = {name: "constexpr" if name in constants else kinds[name] for name in self.kernel.arg_names}
+        source = triton.compiler.ASTSource(self.kernel, signature, constants)
+        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+        self.binaries.append(compiled.asm["cubin"])
+
+
+@full_size
+@pytest.mark.parametrize(
+    ("crossover", "schedule", "dtype"),
+    [
+        (VampireCrossover, "ascending", torch.float32),
+        (VampireCrossover, "minv", torch.float64),
+        (KeepCrossover, "natural", torch.float32),
+        (AbsCrossover, "natural", torch.float32),
+    ],
+)
+def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkeypatch):
+    """The interpreter checks what they compute, but not their types."""
+    pytest.importorskip("triton")
+    kernels = import_module("unfold.fast.sweep_triton")
+    stand_ins = {name: CompileOnly(getattr(kernels, name)) for name in ("_factorise", "_sweep")}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(kernels, name, stand_in)
+    monkeypatch.setattr(fused, "_device_kernels", lambda _: kernels)
+    layer = SequentialVampire(crossover(MIXTURE, False), Schedule(schedule))
+    unfold.recover(torch.ones(2, 50, 100), torch.ones(2, 50, dtype=dtype), layer, noise_var=1, iterations=1)
+    assert all(stand_in.binaries[0].startswith(b"\x7fELF") for stand_in in stand_ins.values())

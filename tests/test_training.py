@@ -162,3 +162,9 @@ def test_a_cuda_graph_trains_like_eager_steps(model):
         for flag in (True, False)
     )
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_large_mismatch_is_learned_at_the_default_rate():
+    problem = small_problem("ternary", mismatch=0.3, power_profile=1)
+    network = unfold.train("vampire", problem, layers=2, steps=100, joint_steps=0, device="cpu", quiet=True)
+    assert nmse_db(network, problem) < nmse_db(unfold.train("vampire", problem, layers=2, **QUICK), problem) - 2

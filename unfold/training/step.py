@@ -37,7 +37,8 @@ class Step:
         self.rehearsing = torch.zeros((), device=device)
 
         matrices = {module.delta for module in network.modules() if isinstance(module, Delta)}
-        self.rates = [config.lr * stage.lr_scale, config.matrix_lr * stage.lr_scale]
+        to_learn = 0 if problem.config.mismatch_redraw else problem.config.mismatch  # how far A_t has to move
+        self.rates = [config.lr * stage.lr_scale, (config.matrix_lr + to_learn / 20) * stage.lr_scale]
         groups = [
             {"params": [p for p in stage.parameters if (p in matrices) == wanted], "lr": torch.zeros((), device=device)}
             for wanted in (False, True)

@@ -205,7 +205,7 @@ def python(*words, threads=None):
 
 def training(device, plot):
     ways = {"eager": ["training.cuda_graph=false"], "default": [], "compiled": ["training.compile=true"]}
-    spent, steps = {}, 600 if device == "cuda" else 150
+    spent, steps = {}, 150
     for name, overrides in ways.items() if device == "cuda" else [("eager", [])]:
         with tempfile.TemporaryDirectory() as folder:
             joint = [

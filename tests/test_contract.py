@@ -12,6 +12,7 @@ import unfold
 from unfold import checkpoint
 from unfold.config import preset
 from unfold.evaluation import contenders
+from unfold.layers.vamp import Vamp
 from unfold.methods import METHODS, solver
 from unfold.models import MODELS, build_layers
 from unfold.training.stages import errors
@@ -202,3 +203,13 @@ def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
     if loss.requires_grad:
         loss.backward()
     assert loss.is_meta
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_vamp_without_an_svd_gives_the_same_answer(is_complex, monkeypatch):
+    A, _, y, noise_var = sparse_problem(is_complex=is_complex, per_vector=True)
+    options = {"prior": unfold.bernoulli_gaussian(0.1), "noise_var": noise_var, "iterations": 5}
+    expected = unfold.recover(A, y, "vamp", **options).x
+    monkeypatch.setattr(Vamp, "skips_svd", lambda *_: True)
+    monkeypatch.delattr(torch.linalg, "eigh")
+    np.testing.assert_allclose(unfold.recover(A, y, "vamp", **options).x, expected, atol=1e-9)

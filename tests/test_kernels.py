@@ -249,7 +249,7 @@ class CompileOnly:
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, *values, num_warps, **named):
+    def compile(self, *values, num_warps, maxnreg=None, **named):
         import triton
         from triton.backends.compiler import GPUTarget
 
@@ -259,7 +259,7 @@ class CompileOnly:
         kinds = {name: pointers[value.dtype] if torch.is_tensor(value) else "i32" for name, value in values.items()}
         signature = {name: "constexpr" if name in constants else kinds[name] for name in self.kernel.arg_names}
         source = triton.compiler.ASTSource(self.kernel, signature, constants)
-        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps, "maxnreg": maxnreg})
         self.binaries.append(compiled.asm["cubin"])
 
 

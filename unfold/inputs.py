@@ -67,11 +67,17 @@ def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
     """Vectors to process at once: near the size of the cache on a CPU, but enough for large matrix products."""
     require_memory(bytes_per_vector, what, device)
     if device.type == "cuda":
-        budget = 2**31 if bytes_per_vector < 2**15 else min(2**34, available_memory(str(device)) // 4)
+        light = bytes_per_vector < 2**16  # asking what is free takes longer than such a job
+        budget = _total_memory(device) // 10 if light else min(2**34, available_memory(str(device)) // 4)
         return max(1, budget // bytes_per_vector)
     _keep_freed_memory()
     per_thread = max(2**25 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
     return max(1, per_thread * min(torch.get_num_threads(), 8))
+
+
+@cache
+def _total_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 @cache

@@ -35,7 +35,8 @@ class Record:
     def add(self, batch: Batch) -> dict[str, Scores]:
         """Run on `batch`, and return the scores of each metric as (iterations, trials)."""
         y, N = batch.measurement.y, batch.measurement.matrix.N
-        cost = (self.contender.workspace(y.shape[-1], N) + 16 * y.shape[1] * N) * y.dtype.itemsize
+        own_matrix = 0 if batch.measurement.matrix.shared else 6 * y.shape[-1] * N  # its copies and factors
+        cost = (max(self.contender.workspace(y.shape[-1], N), own_matrix) + 16 * y.shape[1] * N) * y.dtype.itemsize
         size = chunk_size(cost, y.device, f"one vector of a {y.shape[-1]}x{N} problem with {self.contender.label}")
         parts = [self._run(batch.rows(slice(first, first + size))) for first in range(0, len(y), size)]
         scores = {}

@@ -22,6 +22,7 @@ from unfold.layers.sweep import Linear
 from unfold.priors import Posterior
 
 MAX_ROWS = MAX_FACTORISED_ROWS = 128  # a larger C^-1 does not fit the registers of a multiprocessor
+REGISTERS = {64: 168}  # per thread, by width: a sweep mostly waits, so six programs per multiprocessor beat four
 
 VAMPIRE, KEEP = tl.constexpr(fused.VAMPIRE), tl.constexpr(fused.KEEP)
 EPSILON = tl.constexpr(torch.finfo(torch.float64).eps)
@@ -42,10 +43,14 @@ def sweep(
 ) -> None:
     """Update `posterior`, `sites` and `linear` in place, from C^-1 = `start`."""
     tracked = linear.s if order.shape[1] == 1 else None
+    sizes = _sizes(A)
+    registers = REGISTERS.get(sizes["WIDTH"]) if tracked is None else None
+    dtype = posterior.mean.dtype  # a conversion inside the kernel would be repeated for each coordinate
+    rule = rule._replace(gains=rule.gains.to(dtype), components=rule.components.to(dtype), table=rule.table.to(dtype))
     with torch.cuda.device_of(A):
         _sweep[(len(order),)](
             A, order, *rule, start, *posterior, *sites, linear.inverse, linear.residual, tracked,
-            T=order.shape[1], K=len(rule.components), **_sizes(A),
+            T=order.shape[1], K=len(rule.components), maxnreg=registers, **sizes,
         )  # fmt: skip
     if tracked is None:
         _measure(A, linear)
@@ -76,14 +81,14 @@ def _factorise(
 
     matrix, power = tl.zeros((WIDTH, WIDTH), tl.float64), tl.zeros((WIDTH,), tl.float64)
     error = tl.load(residual + vector * M + rows, rows < M, 0.0)
-    a = _column(A, 0, rows, M, N)
+    a = _column(A, 0, rows, M, N).to(tl.float64)
     for j in range(N):
         following = _column(A, tl.minimum(j + 1, N - 1), rows, M, N)
         scaled = tl.load(site_var + vector * N + j) * a
         matrix += a[:, None] * scaled[None, :]
         power += a * scaled
         error -= tl.load(site_mean + vector * N + j) * a
-        a = following
+        a = following.to(tl.float64)
     rounding = 4 * EPSILON * (power + tl.sum(power) / M)  # the floor of `gaussian.covariance_factor`
     noise = tl.maximum(tl.maximum(tl.load(noise_var + vector), rounding), 1e-30)
     matrix += tl.where(diagonal, noise[None, :], 0.0)
@@ -111,13 +116,13 @@ def _sweep(
     A += vector * A_stride
     order += vector * T
     unit, per_unit, prior_log_odds = tl.load(scale), tl.load(scale + 1), tl.load(scale + 2).to(dtype)
-    temperature = tl.load(gains).to(dtype)
+    temperature = tl.load(gains)
 
     places, inside = _square(vector, rows, M)
     matrix = tl.load(start + places, inside, 0.0)
     error = tl.load(residual + vector * M + rows, rows < M, 0.0)
     j = tl.load(order)
-    a = _column(A, j, rows, M, N)
+    a = _column(A, j, rows, M, N).to(tl.float64)
     for t in range(T):
         here = vector * N + j
         mean, var = tl.load(site_mean + here), tl.load(site_var + here)
@@ -125,7 +130,7 @@ def _sweep(
         j = tl.load(order + tl.minimum(t + 1, T - 1))
         following = _column(A, j, rows, M, N)  # on its way while this coordinate is updated
 
-        u = tl.sum(matrix * a[:, None], 0)
+        u = tl.sum(tl.sum(tl.reshape(matrix * a[:, None], (4, WIDTH // 4, WIDTH)), 1), 0)  # four sums at once
         s, q = tl.split(tl.sum(tl.join(u * a, u * error), 0))
         old_mean, old_var = (mean * per_unit).to(dtype), (var * per_unit * per_unit).to(dtype)
         error_var = 1 / ((s * unit * unit).to(dtype) + 1e-20)  # a zero column must not divide by zero
@@ -145,7 +150,7 @@ def _sweep(
         tl.store(active + here, probability)
         tl.store(site_mean + here, new_mean)
         tl.store(site_var + here, new_var)
-        a = following
+        a = following.to(tl.float64)  # only now, as converting waits for the load
     tl.store(inverse + places, matrix, inside)
     tl.store(residual + vector * M + rows, error, rows < M)
 
@@ -173,8 +178,8 @@ def _denoise(r, r_var, log_odds, components, K: tl.constexpr):
 @triton.jit
 def _component(r, r_var, precision, component):
     """The log-ratio of one Gaussian's evidence over that of zero, and its posterior mean and variance."""
-    log_weight, mean = tl.load(component).to(r.dtype), tl.load(component + 1).to(r.dtype)
-    var = tl.load(component + 2).to(r.dtype)
+    log_weight, mean = tl.load(component), tl.load(component + 1)
+    var = tl.load(component + 2)
     offset, total_precision = r - mean, 1 / (r_var + var)
     misfit = offset * offset * total_precision + tl.log(1 + var * precision)
     gain = var * total_precision
@@ -184,15 +189,15 @@ def _component(r, r_var, precision, component):
 @triton.jit
 def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, KIND: tl.constexpr):
     """`Crossover.forward`."""
-    push_gain, var_gain = tl.load(gains + 1).to(r.dtype), tl.load(gains + 2).to(r.dtype)
-    spread, keep_mean = tl.load(gains + 3).to(r.dtype), tl.load(gains + 4).to(r.dtype)
-    var_step = tl.load(gains + 5).to(r.dtype)
+    push_gain, var_gain = tl.load(gains + 1), tl.load(gains + 2)
+    spread, keep_mean = tl.load(gains + 3), tl.load(gains + 4)
+    var_step = tl.load(gains + 5)
     x_var, away = tl.maximum(x_var, VAR_FLOOR), push_gain * (x - r)
     if KIND == VAMPIRE:
         place = (tl.log(r_var) - TABLE_LOW) * LAST_KNOT / (TABLE_HIGH - TABLE_LOW)
         place = tl.minimum(tl.where(place > 0, place, 0.0), LAST_KNOT)
         knot = tl.minimum(place.to(tl.int32), LAST_KNOT - 1)
-        left, right = tl.load(table + knot).to(r.dtype), tl.load(table + knot + 1).to(r.dtype)
+        left, right = tl.load(table + knot), tl.load(table + knot + 1)
         push = tl.exp(left + (place - knot) * (right - left)) * away
         mean, var = x + push, var_gain * x_var + spread * push * push
     elif KIND == KEEP:
@@ -226,4 +231,4 @@ def _square(vector, rows, M: tl.constexpr):
 
 @triton.jit
 def _column(A, j, rows, M: tl.constexpr, N: tl.constexpr):
-    return tl.load(A + j + rows * N, rows < M, 0.0).to(tl.float64)
+    return tl.load(A + j + rows * N, rows < M, 0.0)

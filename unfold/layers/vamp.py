@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unfold.algebra import energy, mean, nonzero, norm2, total
 from unfold.errors import require
-from unfold.layers import rotated
+from unfold.layers import gaussian, rotated
 from unfold.layers.base import Layer
 from unfold.layers.slots import Gains, Scalar
 from unfold.measurement import Measurement
@@ -58,7 +58,12 @@ class Vamp(Layer):
     def prepare(self, measurement: Measurement) -> Measurement:
         if self.prior is None:
             return measurement.whitened() if self.normalise else measurement.normalised().rotated()
-        return measurement._replace(matrix=measurement.matrix.normalised(self.normalise)).rotated()
+        measurement = measurement._replace(matrix=measurement.matrix.normalised(self.normalise))
+        return measurement if self.skips_svd(measurement) else measurement.rotated()
+
+    def skips_svd(self, measurement: Measurement) -> bool:
+        """A GPU takes a batch's SVDs one by one, but its Cholesky factors at once. Tuning by EM needs the SVD."""
+        return self.prior is not None and measurement.y.is_cuda and not measurement.matrix.shared
 
     def init(self, measurement: Measurement) -> VampState:
         matrix, p, p_var = measurement.matrix, measurement.zeros(), measurement.full(1.0)
@@ -83,7 +88,11 @@ class Vamp(Layer):
                 share = noise_var / (p_var * Phi.row_energy() + noise_var)
                 expected = share**2 * energy(residual) + share * p_var * Phi.row_energy()
                 noise_var = total(Phi.row_weight * expected) / Phi.measurements() + 1e-14
-        r, r_var = rotated.lmmse(p, p_var, gains.noise * noise_var, residual, Phi)
+        if self.skips_svd(measurement):
+            q, s = gaussian.project(Phi.A, p_var, gains.noise * noise_var, residual)
+            r, r_var = p + q / mean(s), gaussian.cavity_var(1 / mean(s), p_var)
+        else:
+            r, r_var = rotated.lmmse(p, p_var, gains.noise * noise_var, residual, Phi)
 
         r_var, activity, power = gains.temperature * r_var, state.activity, state.power
         if self.prior is not None:

@@ -48,7 +48,7 @@ class Step:
         self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]  # the flag that loss scaling skips steps by
 
         worthwhile = on_gpu and stage.steps >= COMPILE_FROM_STEPS and not network.setting.is_complex
-        compiled = config.compile if config.compile is not None else worthwhile and can_compile(device)
+        compiled = (worthwhile if config.compile is None else config.compile) and can_compile(device)
         self.call = torch.compile(_call, dynamic=False) if compiled else _call
         self.graphed = on_gpu and config.cuda_graph and problem.capturable and average is None
         self.run: Callable[[], Tensor] | None = None

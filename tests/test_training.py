@@ -35,7 +35,9 @@ def test_the_default_model_learns_and_logs(device):
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_every_model_trains(model, options, is_complex, device):
     problem = small_problem(complex=is_complex)
-    trained = unfold.train(model, problem, layers=3, device=device, **QUICK | {"lr": 0.01}, **options)
+    trained = unfold.train(
+        model, problem, layers=3, device=device, **QUICK | {"lr": 0.01, "validate_every": 1}, **options
+    )
     start = unfold.train(model, problem, layers=3, **QUICK | {"steps": 0, "joint_steps": 0}, **options)
     assert len(trained.layers) == (1 if options["tied"] else 3)
     assert math.isfinite(nmse_db(trained, problem)) and not same_weights(trained, start)

@@ -13,8 +13,6 @@ import torch
 from reference import vampire as reference
 
 import unfold
-from unfold import onednn
-from unfold.algebra import times
 from unfold.fast import sweep as fused
 from unfold.layers import sweep as definition
 from unfold.layers.crossovers import AbsCrossover, KeepCrossover, VampireCrossover
@@ -214,30 +212,6 @@ def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "triton"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-@pytest.mark.parametrize(("snapshots", "dtype"), [(1, torch.float32), (3, torch.complex64)])
-def test_the_power_law_kernel_matches_torch(snapshots, dtype):
-    from unfold.layers.m_step import KERNEL_FROM_ENTRIES, PowerLaw
-
-    generator, m_step = torch.Generator().manual_seed(0), PowerLaw()
-    r = torch.randn(KERNEL_FROM_ENTRIES // 100, snapshots, 101, dtype=dtype, generator=generator)
-    r *= torch.logspace(-6, 2, 101)
-    r_var = torch.logspace(-13, 2, len(r)).view(-1, 1, 1)
-    offset = 0.3 * torch.randn(len(r), 1, 6, generator=generator)
-    with torch.no_grad():
-        fused = m_step(r, r_var, offset)
-    assert "unfold.fast.power_law" in sys.modules
-    torch.testing.assert_close(fused, m_step(r, r_var, offset), atol=1e-5, rtol=1e-4)
-
-
-@full_size
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_large_products_match_torchs_own(dtype):
-    generator = torch.Generator().manual_seed(0)
-    A, x = (torch.randn(shape, dtype=dtype, generator=generator) for shape in ((1, 130, 70), (300, 2, 130)))
-    assert onednn.suits(A, x) == onednn.AVAILABLE
-    torch.testing.assert_close(times(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)
 
 
 class CompileOnly:

@@ -26,7 +26,8 @@ def suits(A: Tensor, x: Tensor) -> bool:
 def product(A: Tensor, x: Tensor) -> Tensor:
     """A x for A (M, N) and x (..., N)."""
     if not x.is_complex():
-        return torch.ops.unfold.product(A, x)
+        # On a matrix with gaps, such as a block of columns, oneDNN is a thousand times slower.
+        return torch.ops.unfold.product(A if A.mT.is_contiguous() else A.contiguous(), x)
     # Re(a x) and Im(a x) are real inner products of x with conj(a) and i conj(a).
     A, x = (torch.view_as_real(z.resolve_conj()).flatten(-2) for z in (torch.stack([A.conj(), 1j * A.conj()], 1), x))
     return torch.view_as_complex(product(A.flatten(0, 1), x).unflatten(-1, (-1, 2)))

@@ -5,10 +5,12 @@ defaults:
   - override /model: exact_sbl
 model:
   tied: false
+  hidden: 16
 training:  # rare misplaced sources make half of the error, so the batches are large and the loss is the plain MSE
   batch_size: 64
-  joint_steps: 400
-  patience: 400
+  joint_steps: 700
+  patience: 700
+  lr: 0.02
   loss: mse
   earlier_weight: 0.002
   validate_every: 100

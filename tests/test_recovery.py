@@ -38,6 +38,14 @@ def test_hard_problems_are_within_a_decibel_of_omp_and_uamp_sbl(name, device):
     assert nmse_db(unfold.recover(A.astype("f4"), y.astype("f4"), device=device).x, x) < best + 1
 
 
+def test_signal_taken_for_noise_gets_a_second_try(device):
+    """Just below the phase transition, the fast layers alone settle on a few wrong answers."""
+    A, x, y, _ = sparse_problem(40, 140, count=100, snr_db=40, seed=SEED)
+    answers = (unfold.recover(A, y, iterations=iterations, device=device).x for iterations in (40, None))
+    alone, whole = (np.sum(np.sum((answer - x) ** 2, 1) > 0.01 * np.sum(x**2, 1)) for answer in answers)
+    assert whole <= 0.7 * alone
+
+
 def test_noise_alone_gives_almost_nothing():
     A, _, y, _ = draw("noiseonly", SEED, 50)
     assert np.sum(unfold.recover(A, y).x ** 2) < 10**-1.5 * np.sum(y**2)

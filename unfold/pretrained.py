@@ -14,6 +14,7 @@ from unfold.inputs import chunk_size
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
 from unfold.layers.exact_sbl import ExactSbl, MacKayStep
+from unfold.layers.vamp_sbl import VampSblState
 from unfold.measurement import Measurement
 from unfold.network import Network
 from unfold.paths import PRETRAINED
@@ -22,6 +23,7 @@ COHERENT = 0.8  # from this cosine between two columns on, one variance for all 
 LARGEST_EXACT = 2**32  # rank^2 N, beyond which an exact layer takes seconds per vector
 FEW_ROWS = 32  # up to so many, the fast layers can settle on a wrong answer, and exact ones are cheap
 DOUBT = 0.02  # the share of an estimate's energy that may be in doubt while it is still `ok`
+HELD_ITERATIONS = 8  # of a quiet start
 MACKAY = ExactSbl(MacKayStep(), "whitened")
 
 
@@ -41,10 +43,13 @@ def solve(measurement: Measurement, iterations: int | None) -> Solution:
     Phi, coherent = whitened.matrix, torch.zeros_like(solution.ok)
     if iterations is None and Phi.M**2 * Phi.N <= LARGEST_EXACT:
         coherent = coherent | (Phi.coherence() > COHERENT).view(-1, 1, 1)
+        lead = 0.5 * degrees(whitened.y) * min(Phi.M, FEW_ROWS)  # a settled answer does not yield to an overfitted one
+        if Phi.M > FEW_ROWS and measurement.noise_var is None:
+            solution = _quiet_start(solution, whitened, ~coherent & ~_trusted(solution, coherent), fast.layer(0), lead)
         exact, asked = shipped("exact_sbl", measurement.y.device), coherent | ~solution.ok
         solution = _second_opinion(solution, whitened, asked, exact.layer, exact.depth)
-        if Phi.M <= FEW_ROWS:  # so few are easily overfitted, so a settled answer yields only to a clear lead
-            lead, doubted = 0.5 * degrees(whitened.y) * Phi.M, ~_trusted(solution, coherent)
+        if Phi.M <= FEW_ROWS:
+            doubted = ~_trusted(solution, coherent)
             solution = _second_opinion(solution, whitened, doubted & ~asked, exact.layer, exact.depth, lead)
             # Both networks may take signal for noise. MacKay's rule errs the other way.
             solution = _second_opinion(solution, whitened, ~_trusted(solution, coherent), lambda _: MACKAY, 20, lead)
@@ -63,6 +68,41 @@ def _trusted(solution: Solution, coherent: Tensor) -> Tensor:
     if coherent.any():
         doubt = doubt + coherent * total(x_energy * (x_var > 3 * solution.noise_var))
     return solution.ok & (doubt <= DOUBT * total(x_energy))
+
+
+class _HeldNoise(Layer):
+    """A fast layer whose noise variance is put back to 40 dB below y before each iteration."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def init(self, measurement: Measurement) -> VampSblState:
+        return self.layer.init(measurement)
+
+    def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
+        Phi = measurement.matrix
+        return self.layer(state._replace(noise_var=measurement.full(1e-4) * Phi.N / Phi.rank()), measurement)
+
+    def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:
+        return measurement.full(0.0).bool()
+
+
+def _quiet_start(solution: Solution, measurement: Measurement, wanted: Tensor, fast: Layer, lead: float) -> Solution:
+    """Near the phase transition the fast layers can take signal for noise, and settle. So they try with little noise.
+
+    Where the noise is real, that ends in doubt again, and is dropped before the costly comparison.
+    """
+    if not wanted.any():
+        return solution
+    held, rows = _HeldNoise(fast), wanted.flatten().nonzero().flatten()
+
+    def layer_at(position: int) -> Layer:
+        return held if position < HELD_ITERATIONS else fast
+
+    trial = iterate(layer_at, measurement.rows(rows), fast.max_iterations, exact=False)
+    promising = wanted.index_put((rows,), _trusted(trial, torch.zeros_like(trial.ok)))
+    return _second_opinion(solution, measurement, promising, layer_at, fast.max_iterations, lead)
 
 
 def _second_opinion(

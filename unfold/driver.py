@@ -26,6 +26,9 @@ class Solution(NamedTuple):
         fields: list[Any] = [None if parts[0] is None else function(*parts) for parts in zip(*solutions)]
         return Solution(*fields)
 
+    def where(self, keep: Tensor, other: "Solution") -> "Solution":
+        return Solution.combine(lambda own, others: own.where(keep, others), self, other)
+
 
 def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
     """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.

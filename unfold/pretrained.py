@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -125,7 +125,7 @@ def _second_opinion(
         part = part._replace(y=y, matrix=part.matrix.to(y.dtype))
         second = iterate(layer_at, part, limit, exact=False)
         keep_first = _description_length(first, part) <= _description_length(second, part) + lead
-        chosen = Solution.combine(partial(torch.where, keep_first), first, second)
+        chosen = first.where(keep_first, second)
         chosen = chosen._replace(iterations=first.iterations + second.iterations)
         for field, new in zip(solution, chosen):
             assert field is not None and new is not None

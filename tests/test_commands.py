@@ -140,8 +140,9 @@ def test_either_way_of_setting_the_noise_wins_over_the_preset(run):
     assert unfold.load("b").setting.noise_var == 0.5
 
 
-def test_a_multirun_gives_each_job_a_folder():
-    done = command("train", *SHORT, "--multirun", "seed=1,2")
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_a_multirun_gives_each_job_a_folder(launcher):
+    done = command("train", *SHORT, "--multirun", "seed=1,2", f"hydra/launcher={launcher}")
     assert done.returncode == 0, done.stderr
     assert sorted(unfold.load(path).config["seed"] for path in Path("checkpoints").glob("*/*/model.ckpt")) == [1, 2]
 

@@ -31,10 +31,15 @@ def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
     flags = [argument for argument in sys.argv[1:] if argument in ("-m", "--multirun")]  # Hydra wants them first
     sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in sys.argv[1:] if argument not in flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
+
+    def job(composed: DictConfig) -> None:  # launchers pickle it, which a context manager as a decorator prevents
+        with one_line_errors():
+            task(composed)
+
     with one_line_errors():
         _require_own_experiment(name)
         try:
-            hydra.main(str(CONF), name, version_base="1.3")(one_line_errors()(task))()
+            hydra.main(str(CONF), name, version_base="1.3")(job)()
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(_shortened(error)) from None
 

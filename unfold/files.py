@@ -6,6 +6,7 @@ SciPy, pymatreader and h5py are imported where they are used, to keep the comman
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
@@ -144,9 +145,12 @@ def _mat_variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
 
     try:
         found = pymatreader.whosmat(path)
-    except TypeError:  # SciPy cannot list a string, table or other object, which it names "None": list the rest
+    except TypeError:  # SciPy cannot list a string, table or other object: list the rest
+        found = []
         with path.open("rb") as file:
-            found = [matlab.whosmat(part)[0] for key, part in matlab.varmats_from_mat(file) if key != "None"]
+            for _, part in matlab.varmats_from_mat(file):
+                with suppress(TypeError):
+                    found += matlab.whosmat(part)
     return {key: (shape, kind) for key, shape, kind in found if key[:1].isalpha()}  # the others are MATLAB's own
 
 

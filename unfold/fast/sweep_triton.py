@@ -135,7 +135,7 @@ def _sweep(
         old_mean, old_var = (mean * per_unit).to(dtype), (var * per_unit * per_unit).to(dtype)
         error_var = 1 / ((s * unit * unit).to(dtype) + 1e-20)  # a zero column must not divide by zero
         r = old_mean + (q * unit).to(dtype) * error_var  # (10)
-        r_var = temperature * tl.maximum((1 - var * s).to(dtype) * error_var, EPSILON * old_var)
+        r_var = temperature * tl.maximum((1 - var * s).to(dtype) * error_var, old_var * EPSILON)
         estimate, estimate_var, probability = _denoise(r, r_var, log_odds, components, K)
         new_mean, new_var = _crossover(estimate, estimate_var, r, r_var, old_mean, old_var, gains, table, KIND)
         new_mean, new_var = new_mean * unit, new_var * unit * unit

@@ -23,7 +23,6 @@ COHERENT = 0.8  # from this cosine between two columns on, one variance for all 
 LARGEST_EXACT = 2**32  # rank^2 N, beyond which an exact layer takes seconds per vector
 FEW_ROWS = 32  # up to so many, the fast layers can settle on a wrong answer, and exact ones are cheap
 DOUBT = 0.02  # the share of an estimate's energy that may be in doubt while it is still `ok`
-HELD_ITERATIONS = 8  # of a quiet start
 MACKAY = ExactSbl(MacKayStep(), "whitened")
 
 
@@ -33,27 +32,42 @@ def shipped(name: str, device: torch.device) -> Network:
 
 
 def solve(measurement: Measurement, iterations: int | None) -> Solution:
-    """Each vector stops by its own rule, and gets the exact layers too if it did not settle or its matrix is coherent.
+    """Each vector stops by its own rule, and gets second opinions where its answer may be wrong.
 
     With `iterations`, it gets exactly so many fast layers and nothing else.
     """
-    fast = shipped("vamp_sbl", measurement.y.device)
-    whitened = fast.layer(0).prepare(measurement)
-    solution = iterate(fast.layer, whitened, iterations or fast.layer(0).max_iterations, iterations is not None)
+    fast = shipped("vamp_sbl", measurement.y.device).layer(0)
+    whitened = fast.prepare(measurement)
+    solution = iterate(lambda _: fast, whitened, iterations or fast.max_iterations, iterations is not None)
     Phi, coherent = whitened.matrix, torch.zeros_like(solution.ok)
     if iterations is None and Phi.M**2 * Phi.N <= LARGEST_EXACT:
         coherent = coherent | (Phi.coherence() > COHERENT).view(-1, 1, 1)
-        lead = 0.5 * degrees(whitened.y) * min(Phi.M, FEW_ROWS)  # a settled answer does not yield to an overfitted one
-        if Phi.M > FEW_ROWS and measurement.noise_var is None:
-            solution = _quiet_start(solution, whitened, ~coherent & ~_trusted(solution, coherent), fast.layer(0), lead)
-        exact, asked = shipped("exact_sbl", measurement.y.device), coherent | ~solution.ok
-        solution = _second_opinion(solution, whitened, asked, exact.layer, exact.depth)
-        if Phi.M <= FEW_ROWS:
-            doubted = ~_trusted(solution, coherent)
-            solution = _second_opinion(solution, whitened, doubted & ~asked, exact.layer, exact.depth, lead)
-            # Both networks may take signal for noise. MacKay's rule errs the other way.
-            solution = _second_opinion(solution, whitened, ~_trusted(solution, coherent), lambda _: MACKAY, 20, lead)
+        solution = _reconsidered(solution, whitened, coherent, fast)
     return in_user_units(solution._replace(ok=_trusted(solution, coherent)), whitened)
+
+
+def _reconsidered(solution: Solution, measurement: Measurement, coherent: Tensor, fast: Layer) -> Solution:
+    """A second opinion for each way in which the fast layers fail."""
+    M, network = measurement.matrix.M, shipped("exact_sbl", measurement.y.device)
+    exact, depth = network.layer, network.depth
+    lead = 0.5 * degrees(measurement.y) * min(M, FEW_ROWS)  # a settled answer does not yield to an overfitted one
+    if M > FEW_ROWS and measurement.noise_var is None:
+        solution = _quiet_start(solution, measurement, ~coherent & ~_trusted(solution, coherent), fast, lead)
+
+    asked = coherent | ~solution.ok
+    solution = _second_opinion(solution, measurement, asked, exact, depth)
+    if coherent.any():  # the exact layers pick among like columns early, and MacKay's rule keeps them open for longer
+        doubted = coherent & ~_trusted(solution, coherent)
+        solution = _second_opinion(solution, measurement, doubted, _after(MACKAY, 6, exact(0)), 6 + depth)
+    if M <= FEW_ROWS:
+        solution = _second_opinion(solution, measurement, ~_trusted(solution, coherent) & ~asked, exact, depth, lead)
+        # Both networks may take signal for noise. MacKay's rule errs the other way.
+        solution = _second_opinion(solution, measurement, ~_trusted(solution, coherent), lambda _: MACKAY, 20, lead)
+    return solution
+
+
+def _after(first: Layer, count: int, then: Layer) -> Callable[[int], Layer]:
+    return lambda position: first if position < count else then
 
 
 def _trusted(solution: Solution, coherent: Tensor) -> Tensor:
@@ -95,11 +109,7 @@ def _quiet_start(solution: Solution, measurement: Measurement, wanted: Tensor, f
     """
     if not wanted.any():
         return solution
-    held, rows = _HeldNoise(fast), wanted.flatten().nonzero().flatten()
-
-    def layer_at(position: int) -> Layer:
-        return held if position < HELD_ITERATIONS else fast
-
+    layer_at, rows = _after(_HeldNoise(fast), 8, fast), wanted.flatten().nonzero().flatten()
     trial = iterate(layer_at, measurement.rows(rows), fast.max_iterations, exact=False)
     promising = wanted.index_put((rows,), _trusted(trial, torch.zeros_like(trial.ok)))
     return _second_opinion(solution, measurement, promising, layer_at, fast.max_iterations, lead)
@@ -113,7 +123,7 @@ def _second_opinion(
     limit: int,
     lead: float = 0.0,
 ) -> Solution:
-    """Where `wanted`, the answer of these exact layers, in double precision, if it is likelier by `lead` nats."""
+    """Where `wanted`, the answer of these layers, in double precision, if it is likelier by `lead` nats."""
     Phi, every = measurement.matrix, wanted.flatten().nonzero().flatten()
     size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), every.device, "the exact layers")
     if not len(every):

@@ -128,7 +128,7 @@ def headline(device, plot):
             axes.plot(microseconds, db, marker, label=name)
         axes.set(xscale="log", xlabel="microseconds per vector", ylabel="NMSE (dB)", title=title)
         axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     if plot:
         figure.savefig(plot, dpi=110)
 

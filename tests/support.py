@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import unfold
+from unfold.errors import InputError
+from unfold.files import read_array, split_spec
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = {"steps": 4, "joint_steps": 4, "batch_size": 8, "validation_size": 16, "validate_every": 2, "quiet": True}
@@ -46,3 +49,20 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.joi
 def command(name, *words):
     """Run one of the three commands in a process of its own."""
     return subprocess.run(arguments(name, *words), capture_output=True, text=True, env=ENVIRONMENT, timeout=200)
+
+
+def save_text(text, name="a.csv"):
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def assert_reads(spec, expected):
+    array = read_array(spec)
+    np.testing.assert_array_equal(array, expected, strict=True)
+    assert type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable
+
+
+def assert_refused(spec, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        read_array(spec)
+    assert "\n" not in str(error.value) and split_spec(spec)[0].name in str(error.value)

@@ -1,6 +1,6 @@
 """Default `recover` against the best classical solver on each problem of hard_cases.py, and how well `ok` warns.
 
-    python benchmarks/hard_problems.py [--device cuda] [--seeds 1 2 3] [--cases blur1 dct2x]
+    python benchmarks/hard_problems.py [--device cuda] [--seeds 7 8 9] [--cases blur1 dct2x]
 
 Each classical solver gets its best setting, picked on these very vectors. Errors are pooled over the seeds and floored
 at -80 dB. `--cache FOLDER` keeps the classical results between runs.
@@ -37,7 +37,8 @@ def oracle_errors(problem: Draw) -> np.ndarray:
 def classical_errors(problem: Draw, device: str) -> dict[str, np.ndarray]:
     def errors(method: str, count: int | None = None, **options) -> np.ndarray:
         x = unfold.recover(problem.A, problem.y[:count], method, device=device, **options).x
-        return ((x - problem.x[:count]) ** 2).sum(1)
+        with np.errstate(over="ignore"):  # a solver may diverge
+            return ((x - problem.x[:count]) ** 2).sum(1)
 
     found = {"omp": errors("omp", noise_var=problem.noise_var)}
     for start, iterations in itertools.product(("data", "columns"), (50, 300)):
@@ -64,7 +65,7 @@ def cached_classical_errors(problem: Draw, device: str, path: Path | None) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[7, 8, 9])
     parser.add_argument("--cases", nargs="+", default=list(CASES))
     parser.add_argument("--cache", type=Path)
     arguments = parser.parse_args()

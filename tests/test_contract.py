@@ -147,7 +147,8 @@ def test_gradients_match_finite_differences(model, is_complex, per_vector, devic
 
     gradients = torch.autograd.grad(loss_after(0), leaves, allow_unused=True, materialize_grads=True)
     slope = sum((gradient.conj() * direction).real.sum() for gradient, direction in zip(gradients, directions))
-    difference = (loss_after(1e-7) - loss_after(-2e-7)) / 2e-7
+    # A larger step can swap two entries of a sorted sweep, where the loss jumps.
+    difference = (loss_after(1e-9) - loss_after(-2e-9)) / 2e-9
     assert slope.item() == pytest.approx(difference.item(), rel=1e-3)
 
 

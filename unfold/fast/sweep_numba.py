@@ -5,9 +5,7 @@ u = C^-1 a, and the other applies its rank-one updates to C^-1. In between, an u
 """
 
 import math
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from unfold.fast import sweep_simd as simd
+from unfold.fast.numba_tools import kernel
 from unfold.fast.sweep import KEEP, VAMPIRE, RuleArrays
 from unfold.fast.sweep_simd import LANES, add_product, add_scaled, clear, dot, inlined, prefetch, scale
 from unfold.fast.threads import share
@@ -28,6 +27,9 @@ MAX_FACTORISED_ROWS = 128
 EPSILON = float(np.finfo(np.float64).eps)
 
 Array = np.ndarray
+_kernel = kernel(
+    foreign=(Path(simd.__file__).read_bytes(), VAMPIRE, KEEP, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR), _nrt=False
+)
 
 
 class Scratch(NamedTuple):
@@ -59,11 +61,11 @@ def argsort(keys: Tensor) -> Tensor:
     return torch.from_numpy(order)
 
 
-def _run(kernel: Callable[..., None], batch: int, updates: int, A: Tensor, *others: Any) -> None:
+def _run(function: Callable[..., None], batch: int, updates: int, A: Tensor, *others: Any) -> None:
     (_, M, N), arrays = A.shape, [_numpy(value) for value in (A, *others)]
 
     def work(first: int, last: int) -> None:
-        kernel(first, last, Scratch(*(simd.zeros(rows, M) for rows in (N, M, 1, LANES, LANES, LANES))), *arrays)
+        function(first, last, Scratch(*(simd.zeros(rows, M) for rows in (N, M, 1, LANES, LANES, LANES))), *arrays)
 
     share(work, batch, (updates + LANES) * M * M)
 
@@ -75,16 +77,6 @@ def _numpy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().numpy()
     return np.empty((0, 1, 0)) if value is None else value
-
-
-def _kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compiled, and cached on disk. Numba watches only this file, so the name reflects what else is compiled in."""
-    foreign = Path(simd.__file__).read_bytes() + repr((VAMPIRE, KEEP, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR)).encode()
-    function.__qualname__ += f"_{zlib.crc32(foreign):x}"
-    kernel = simd.compiled(function, nogil=True)
-    with suppress(RuntimeError):  # no folder can be written
-        kernel.enable_caching()
-    return kernel
 
 
 @_kernel

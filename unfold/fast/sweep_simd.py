@@ -6,7 +6,6 @@ to whatever the processor has.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numba
@@ -15,6 +14,8 @@ import torch
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+
+from unfold.fast.numba_tools import OPTIONS
 
 LANES = 8
 TILE_ROWS = 4
@@ -25,8 +26,7 @@ _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 # Numba's stubs know neither that an intrinsic's caller omits the first argument, nor `_nrt`: no reference counting.
 intrinsic: Any = extending.intrinsic
 njit: Any = numba.njit
-compiled = partial(njit, error_model="numpy", fastmath={"contract"}, _nrt=False)
-inlined = compiled(forceinline=True)
+inlined = njit(**OPTIONS, _nrt=False, forceinline=True)
 
 
 def zeros(rows: int, columns: int) -> np.ndarray:

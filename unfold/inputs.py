@@ -21,10 +21,23 @@ def as_tensor(value: Any, name: str) -> Tensor:
     require(not np.ma.is_masked(value), f"{name} has masked entries")
     try:
         array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "infer_objects"):  # a pandas table whose columns differ in type
+            array = _table_of_numbers(value, name).reshape(array.shape)
         array = np.require(array, array.dtype.newbyteorder("="), "W")
         return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+    except InputError:
+        raise
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a rectangular array of numbers, not {type(value).__name__}") from None
+
+
+def _table_of_numbers(table: Any, name: str) -> np.ndarray:
+    """A pandas table or column in double precision. Booleans become 0 and 1, and missing values NaN."""
+    table = (table if table.ndim == 2 else table.to_frame()).infer_objects()
+    for column, dtype in table.dtypes.items():
+        require(dtype.kind in "biufc", f"column {column!r} of {name} holds {dtype} values, not numbers")
+    is_complex = any(dtype.kind == "c" for dtype in table.dtypes)
+    return table.to_numpy(complex if is_complex else float, na_value=np.nan)
 
 
 def require_finite(value: Tensor, name: str) -> None:

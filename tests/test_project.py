@@ -128,6 +128,8 @@ LEVELS = [
         "errors",
         "paths",
         "limits",
+        "machine",
+        "upgrades",
         "storage",
         "text_tables",
         "files",

@@ -18,6 +18,7 @@ from unfold.layers.base import Layer
 from unfold.layers.m_step import Neighbours, Profile
 from unfold.layers.slots import Delta
 from unfold.limits import require_memory
+from unfold.machine import plain_arithmetic
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
@@ -112,6 +113,7 @@ class Network(nn.Module):
             x = state.x
         return measurement.signal(x)
 
+    @plain_arithmetic()
     def forward(self, y: Tensor, layers: int | None = None) -> Tensor:
         """The signal (..., N) from y (..., M), or (..., snapshots, M) if the network was trained on snapshots.
 

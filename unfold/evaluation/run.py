@@ -23,6 +23,7 @@ from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
 from unfold.inputs import pick_device
+from unfold.machine import plain_arithmetic
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
 from unfold.network import Network
@@ -80,6 +81,7 @@ def problem_of(network: Network, seed: int, **changes: Any) -> Source:
 
 
 @torch.inference_mode(False)
+@plain_arithmetic()
 def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet: bool = False) -> Report:
     config.check()
     require_unused(config.out)

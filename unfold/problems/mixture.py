@@ -11,6 +11,7 @@ from unfold.algebra import abs2, times
 from unfold.config import ProblemConfig, problem_config
 from unfold.dictionary import dct, dft, steering
 from unfold.errors import require, require_choice
+from unfold.machine import plain_arithmetic
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
@@ -51,6 +52,7 @@ class Mixture(Source):
         self.config, self.seed = config, seed
         self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
 
+    @plain_arithmetic()
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         device = generator.device
         seed = int(torch.randint(2**62, (), generator=generator, device=device))

@@ -14,6 +14,7 @@ from unfold.dictionary import Dictionary
 from unfold.errors import require, require_choice
 from unfold.files import read_array
 from unfold.limits import require_memory
+from unfold.machine import plain_arithmetic
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
@@ -50,6 +51,7 @@ class Problem(Source):
     problem are kept unless the settings ask for others.
     """
 
+    @plain_arithmetic()
     def __init__(
         self,
         config: ProblemConfig | str = "bernoulli_gaussian",
@@ -188,6 +190,7 @@ class Problem(Source):
         noise_var = config.noise_var if config.snr_db is None else power * 10 ** (-config.snr_db / 10)
         return setting._replace(prior=prior, noise_var=float(noise_var or 0))
 
+    @plain_arithmetic()
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         """Fresh signals and noise, on the generator's device."""
         config, setting = self._sizes, self.setting

@@ -1,22 +1,27 @@
 """The stored format: tensors and plain containers only, so that loading never runs code."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from unfold.config import completed
 from unfold.dictionary import Dictionary
 from unfold.errors import InputError, require
 from unfold.layers.base import Layer
+from unfold.layers.slots import LearnedGains
+from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
 from unfold.priors import Prior
 from unfold.storage import atomic_write
+from unfold.upgrades import VERSION, upgraded
 
-FORMAT, VERSION = "unfold", 1
+FORMAT = "unfold"
 MODEL_FILE, STATE_FILE, CONFIG_FILE = "model.ckpt", "state.ckpt", "config.yaml"
 
 
@@ -31,6 +36,7 @@ def save(network: Network, path: Path, **extra: Any) -> None:
         "true_matrix": network.true_A,
         "dictionary": network.dictionary and list(network.dictionary.factors),
         "weights": network.state_dict(),
+        "gains": {name: slot.starts for name, slot in network.named_modules() if isinstance(slot, LearnedGains)},
         **extra,
     }
     buffer = io.BytesIO()  # torch's own writer would hide a full disk behind an error about stream positions
@@ -40,7 +46,7 @@ def save(network: Network, path: Path, **extra: Any) -> None:
 
 
 def read(path: str | Path) -> dict[str, Any]:
-    """The contents of a checkpoint file, or of a run's folder, on the CPU."""
+    """The contents of a checkpoint file, or of a run's folder, on the CPU and in the newest format."""
     path = Path(path).expanduser()
     if path.is_dir():
         folder, path = path, path / MODEL_FILE
@@ -54,28 +60,51 @@ def read(path: str | Path) -> dict[str, Any]:
             raise InputError(f"{path} is cut off, damaged or not an unfold checkpoint") from None
     require(isinstance(stored, dict) and stored.get("format") == FORMAT, f"{path} is not an unfold checkpoint")
     version = stored.get("version")
-    require(version == VERSION, f"{path} has format version {version}, but this unfold reads {VERSION}: upgrade it")
-    return stored
+    known = version in range(1, VERSION + 1)
+    require(known, f"{path} has format version {version}, but this unfold reads up to {VERSION}: upgrade unfold")
+    with _blamed_on(path):
+        stored = upgraded(stored)
+        return stored | {"config": completed(stored["config"])}
 
 
+@torch.inference_mode(False)
+@plain_arithmetic()
 def load(path: str | Path, layer: Callable[[], Layer] | None = None) -> Network:
     """A trained network from a run's folder or a .ckpt file, on the CPU and with its weights frozen.
 
     A network of your own layers needs the `layer` that was given to `unfold.train` as its model.
     """
     stored = read(path)
-    try:
+    with _blamed_on(path):
         config, factors = stored["config"], stored["dictionary"]
         custom = config["model"]["name"] == CUSTOM
-        require(layer or not custom, f"{path} holds your own layer {config['model'].get('layer')}: pass it as layer=")
+        if custom and layer is None:
+            name = config["model"].get("layer")
+            raise InputError(f"{path} holds your own layer, so only Python can open it: unfold.load(..., layer={name})")
         setting = Setting(**stored["setting"] | {"prior": Prior(**stored["setting"]["prior"])})
         layers = build_layers(config["model"], config["layers"], setting, layer if custom else None)
         dictionary = factors and Dictionary(tuple(factors))
         network = Network(layers, setting, config, stored["matrix"], stored["true_matrix"], dictionary)
-        network.load_state_dict(stored["weights"])
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise InputError(f"{path} does not fit its own model: {' '.join(str(error).split())[:200]}") from None
+        restore(network, stored)
     return network.eval().requires_grad_(False)
+
+
+def restore(network: Network, stored: dict[str, Any]) -> None:
+    """Give a network that was just built the stored gains and weights."""
+    slots, device = dict(network.named_modules()), network.device
+    for name, starts in stored["gains"].items():
+        slots[name].start_from(starts)
+    network.to(device).load_state_dict(stored["weights"])
+
+
+@contextmanager
+def _blamed_on(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path} does not fit its own model: {' '.join(str(error).split())[:200]}") from None
 
 
 def newest_run(parent: str = "checkpoints") -> Path:

@@ -1,7 +1,7 @@
 """Every setting with its default. The files in conf/ hold the variants, for the commands and for Python alike."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from unfold.errors import InputError, require, require_choice
@@ -162,11 +162,15 @@ class EvaluateConfig:
         require_choice("plot", self.plot, ("sweep", "iteration"))
 
 
+def presets(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
 def preset(group: str, name: str) -> dict[str, Any]:
     """The settings in conf/<group>/<name>.yaml."""
     import yaml
 
-    require_choice(group, name, sorted(path.stem for path in (CONF / group).glob("*.yaml")))
+    require_choice(group, name, presets(group))
     return yaml.safe_load((CONF / group / f"{name}.yaml").read_text(encoding="utf-8"))
 
 
@@ -193,6 +197,22 @@ def _plain(value: Any) -> Any:
 
 def problem_config(name: str = "bernoulli_gaussian", **changes: Any) -> ProblemConfig:
     return merged(ProblemConfig, preset("problem", name)).changed(**changes)
+
+
+def completed(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's stored settings, with the default of each one that was added since."""
+    defaults = asdict(TrainConfig())
+    if (name := stored["model"]["name"]) in presets("model"):
+        defaults = _overlaid(defaults, preset("model", name))
+    if (name := stored.get("problem", {}).get("name")) in presets("problem"):
+        defaults = _overlaid(defaults, {"problem": preset("problem", name)})
+    return _overlaid(defaults, stored)
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
+    return above
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:

@@ -31,8 +31,14 @@ class LearnedGains(Gains[Values]):
 
     def __init__(self, start: Values) -> None:
         super().__init__(start)
-        self.register_buffer("values", torch.tensor(start, dtype=torch.float32), persistent=False)
-        self.theta = nn.Parameter(torch.zeros(len(start)))
+        self.start_from(start._asdict())  # type: ignore[attr-defined]
+
+    def start_from(self, starts: dict[str, float]) -> None:
+        """Learn these gains, in this order and from these values, as a checkpoint gives them. Any others stay fixed."""
+        self.starts = {name: float(value) for name, value in starts.items()}
+        self.start = self.start._replace(**self.starts)  # type: ignore[attr-defined]
+        self.register_buffer("values", torch.tensor([*self.starts.values()], dtype=torch.float32), persistent=False)
+        self.theta = nn.Parameter(torch.zeros(len(starts)))
 
     def forward(self, offset: Tensor | None = None) -> Values:
         """`offset` (batch, 1, gains), from a `Controller`, gives each vector its own values."""
@@ -42,7 +48,7 @@ class LearnedGains(Gains[Values]):
         values = torch.where(self.values == 0, theta, self.values * theta.exp())
         if offset is not None:
             values = values.unsqueeze(0).transpose(0, -1).contiguous()
-        return type(self.start)(*values.unbind())
+        return self.start._replace(**dict(zip(self.starts, values.unbind())))  # type: ignore[attr-defined]
 
 
 def _clip_each_vector(gradient: Tensor) -> Tensor:

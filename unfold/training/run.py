@@ -12,15 +12,17 @@ import torch
 import yaml
 
 from unfold import checkpoint
-from unfold.config import TrainConfig, TrainingConfig, differences, merged, preset, problem_config
+from unfold.config import TrainConfig, TrainingConfig, completed, differences, merged, preset, problem_config
 from unfold.dictionary import same_dictionary
 from unfold.errors import InputError, require
 from unfold.inputs import chunk_size, pick_device
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Profile
 from unfold.limits import require_memory
+from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
+from unfold.priors import Prior
 from unfold.problems import seeds
 from unfold.problems.mixture import build_problem
 from unfold.problems.problem import Matrices
@@ -87,10 +89,11 @@ def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Cal
 def stored_config(folder: str | Path) -> TrainConfig:
     path = Path(folder).expanduser() / checkpoint.CONFIG_FILE
     require(path.is_file(), f"there is no run to resume in {folder}")
-    return merged(TrainConfig, yaml.safe_load(path.read_text(encoding="utf-8")))
+    return merged(TrainConfig, completed(yaml.safe_load(path.read_text(encoding="utf-8"))))
 
 
 @torch.inference_mode(False)
+@plain_arithmetic()
 def run(
     config: TrainConfig, problem: Source | None = None, custom: Callable[[], Layer] | None = None, quiet: bool = False
 ) -> Network:
@@ -120,7 +123,7 @@ def run(
     require_memory(16 * config.training.validation_size * setting.snapshots * setting.N, "the validation set", device)
     validation = list(problem.batches(seeds.VALIDATION, config.training.validation_size, size, device))
     if state:
-        network.load_state_dict(state["weights"])
+        checkpoint.restore(network, state)
         progress = Progress(**state["progress"])
     else:
         progress = Progress(decibels(validation_errors(network, validation, network.depth)))
@@ -173,7 +176,7 @@ def _require_same_data(state: dict[str, Any], problem: Source) -> None:
         "the example signals have": before["fingerprint"] == now.fingerprint,
         "the matrix has": problem.true_A is None or torch.equal(problem.true_A, state["true_matrix"]),
         "the dictionary has": same_dictionary(state["dictionary"], problem.dictionary and problem.dictionary.factors),
-        "the prior has": not problem.sparse or before["prior"] == asdict(now.prior),
+        "the prior has": not problem.sparse or Prior(**before["prior"]) == now.prior,
     }
     for what, unchanged in same.items():
         require(unchanged, f"cannot resume: {what} changed since the run began")

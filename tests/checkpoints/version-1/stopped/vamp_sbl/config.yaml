@@ -1,0 +1,54 @@
+problem:
+  name: bernoulli_gaussian
+  m: 6
+  n: 10
+  complex: false
+  snapshots: 1
+  snr_db: 20.0
+  noise_var: null
+  matrix: gaussian
+  matrix_file: null
+  kappa: null
+  power_profile: 1.0
+  redraw: false
+  mismatch: 0.0
+  mismatch_redraw: false
+  signal: bernoulli_gaussian
+  activity: 0.1
+  exact_count: false
+  shape: null
+  signal_file: null
+  signal_axis: null
+  validation_examples: null
+  test_examples: null
+  dictionary: null
+  dictionary_file: null
+  oversampling: 1
+  metrics:
+  - nmse_db
+model:
+  name: vamp_sbl
+  tied: true
+  hidden: 4
+  neighbours: 0
+  profile: false
+training:
+  batch_size: 8
+  steps: 6
+  patience: 200
+  joint_steps: 6
+  lr: 0.01
+  matrix_lr: 0.001
+  joint_lr_scale: 0.4
+  earlier_weight: 0.3
+  loss: log_mse
+  validate_every: 2
+  validation_size: 16
+  devices: 1
+  cuda_graph: true
+  compile: null
+layers: 2
+seed: 0
+device: cpu
+out: null
+resume: null

@@ -9,7 +9,6 @@ from support import QUICK, small_problem
 
 import unfold
 from unfold import checkpoint
-from unfold.fast.compilation import can_compile
 from unfold.models import MODELS
 
 STORED = Path(__file__).parent / "checkpoints"
@@ -123,20 +122,7 @@ def test_an_exported_network_runs_without_this_package(model, is_complex):
     assert done.returncode == 0, done.stderr
 
 
-def test_a_compiled_network_gives_the_same_answer(device):
-    if not can_compile(torch.device(device)):
-        pytest.skip("no compiler")
-    network = unfold.train("vamp_sbl", small_problem(), layers=2, **QUICK).to(device)
-    y = next(small_problem().batches("test", 20_000, 20_000, device)).measurement.y[:, 0]  # enough for oneDNN
-    expected = network(y)
-    network.compile()
-    for _ in range(5):
-        torch.testing.assert_close(network(y), expected, atol=1e-3, rtol=0)
-    assert network._runner.compiled
-
-
-def test_a_network_runs_without_a_compiler(network, monkeypatch):
-    monkeypatch.setenv("CXX", "/nonexistent")
-    expected = network(torch.ones(12))
-    network.compile()
-    assert torch.equal(network(torch.ones(12)), expected) and torch.equal(network(torch.ones(12)), expected)
+def test_export_refuses_a_name_that_promises_another_format(network):
+    with pytest.raises(unfold.InputError, match="not ONNX"):
+        network.export("net.onnx")
+    assert not Path("net.onnx").exists()

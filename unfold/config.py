@@ -101,7 +101,7 @@ class TrainingConfig:
     validation_size: int = 1000
     devices: int = 1
     cuda_graph: bool = True
-    compile: bool | None = None  # None: when a stage is long enough to repay it
+    compile: bool | None = False
 
     def check(self) -> None:
         _require_at_least(self, "training.", batch_size=1, patience=1, validate_every=1, validation_size=1, devices=1)

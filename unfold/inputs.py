@@ -51,7 +51,7 @@ def working_dtype(y: Tensor, A: Tensor, is_complex: bool = False) -> torch.dtype
     """The precision of y, or else of A, and at least single. Complex if anything is."""
     inexact = [value for value in (y, A) if value.is_floating_point() or value.is_complex()]
     dtype = torch.promote_types(inexact[0].real.dtype, torch.float32) if inexact else torch.float64
-    return dtype.to_complex() if is_complex or y.is_complex() or A.is_complex() else dtype
+    return torch.promote_types(dtype, torch.complex64) if is_complex or y.is_complex() or A.is_complex() else dtype
 
 
 def as_batch(y: Tensor, M: int, joint: bool) -> Tensor:

@@ -1,27 +1,37 @@
 """A fixed number of layers: what is trained, stored, compiled and exported."""
 
 import copy
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from unfold.dictionary import Dictionary
 from unfold.errors import InputError, require
-from unfold.fast.runner import Runner
+from unfold.fast.compilation import Compiled
 from unfold.inputs import as_batch, as_tensor, chunk_size, require_finite, working_dtype
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Neighbours, Profile
 from unfold.layers.slots import Delta
 from unfold.limits import require_memory
 from unfold.machine import plain_arithmetic
+from unfold.machine.stamps import Stamp
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
+from unfold.storage import atomic_write
+
+
+class Sensing(NamedTuple):
+    """A network's matrix and dictionary on one device, as its layers see them."""
+
+    matrix: Matrix
+    dictionary: Dictionary | None
 
 
 class Network(nn.Module):
@@ -46,12 +56,29 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.setting, self.config = setting, config
         self.depth, self.tied = config["layers"], config["model"]["tied"]
-        self.A, self.true_A, self.dictionary = A, true_A, dictionary
+        self._A, self.true_A, self.dictionary = A, true_A, dictionary
         self.register_buffer("_place", torch.zeros(0), persistent=False)
-        self._matrices: dict[torch.device, tuple[Matrix, Dictionary | None]] = {}
-        self._weights, self._workspace = list(self.parameters()), layers[0].workspace(setting.M, setting.N)
-        self._runner = Runner(config.get("training", {}).get("cuda_graph", True))
-        self.register_load_state_dict_post_hook(_forget_traces)
+        self._sensing: tuple[torch.device, Stamp, Sensing] | None = None
+        self._compiled: Compiled | None = None
+        self._rehearsed: tuple | None = None  # what the last compiled call found
+
+    @property
+    def A(self) -> Tensor | None:
+        return self._A
+
+    @A.setter
+    def A(self, value: Any) -> None:
+        """A copy of `value` becomes both the layers' matrix and the true one."""
+        A, shape = as_tensor(value, "A"), (self.setting.M, math.prod(self.setting.shape))
+        require(not self.bound_to_matrix, "this network's A_t and B_t belong to its own matrix: train one for the new")
+        require(A.shape == shape, f"this network's A must be {shape}, not {tuple(A.shape)}")
+        require(self.setting.is_complex or not A.is_complex(), "A is complex, but the network was trained on real data")
+        require(not A.requires_grad, "no gradient reaches a network's A: detach it")
+        require_finite(A, "A")
+        with torch.inference_mode(False):
+            self._A = self.true_A = A.to(
+                "cpu", torch.complex64 if self.setting.is_complex else torch.float32, copy=True
+            )
 
     @property
     def device(self) -> torch.device:
@@ -86,15 +113,20 @@ class Network(nn.Module):
         require(self.tied or layers <= self.depth, f"this untied network has {self.depth} layers, not {layers}")
         return int(layers)
 
-    def measurement(self, y: Tensor) -> Measurement:
+    def sensing(self, device: torch.device) -> Sensing:
+        """Kept, with all that layers derive from it, until the matrix or the dictionary changes."""
+        if self.A is None:
+            raise InputError("this network has no matrix of its own: give --matrix, or call recover(A, y, method=net)")
+        if torch.compiler.is_compiling():  # by the caller, whose program could not notice a change
+            return _sensing(self.A, self.dictionary, device)
+        kept, stamp = self._sensing, Stamp([self.A, *(self.dictionary.factors if self.dictionary else ())])
+        if kept is None or kept[:2] != (device, stamp):
+            self._sensing = kept = device, stamp, _sensing(self.A, self.dictionary, device)
+        return kept[2]
+
+    def measurement(self, y: Tensor, sensing: Sensing | None = None) -> Measurement:
         """y (batch, snapshots, M) with the network's own matrix, and its noise variance if the layers need it."""
-        require(self.A is not None, "this network has no matrix of its own: call unfold.recover(A, y, method=net)")
-        if y.device not in self._matrices:
-            assert self.A is not None
-            A, dictionary = self.A.to(y.device), self.dictionary and self.dictionary.to(y.device)
-            self._matrices[y.device] = Matrix((dictionary.behind(A) if dictionary else A)[None]), dictionary
-        matrix, dictionary = self._matrices[y.device]
-        noise_var = None
+        (matrix, dictionary), noise_var = sensing or self.sensing(y.device), None
         if self.layer(0).needs_noise_var:
             noise_var = torch.full((1, 1, 1), self.setting.noise_var, dtype=torch.float64, device=y.device)
         return Measurement(y, matrix.to(y.dtype), noise_var, dictionary)
@@ -106,9 +138,9 @@ class Network(nn.Module):
             state = call(self.layer(position), state, measurement)
             yield state
 
-    def estimate(self, y: Tensor, depth: int) -> Tensor:
+    def estimate(self, y: Tensor, depth: int, sensing: Sensing | None = None) -> Tensor:
         """The signal from y (batch, snapshots, M), with no checks."""
-        measurement = self.layer(0).prepare(self.measurement(y))
+        measurement = self.layer(0).prepare(self.measurement(y, sensing))
         for state in self.states(measurement, depth):
             x = state.x
         return measurement.signal(x)
@@ -134,21 +166,19 @@ class Network(nn.Module):
                 return self.forward(y, layers)
 
         # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
-        if not (y.is_cuda and self._runner.always_compile):
+        if not (y.is_cuda and self._compiled):
             require_finite(y, "y")
-        tracked = torch.is_grad_enabled() and (y.requires_grad or any(p.requires_grad for p in self._weights))
-        if tracked:  # the weights may be about to change
-            _forget_traces(self)
-        cost = self._workspace * batch.shape[1] * dtype.itemsize
+        weights = list(self.parameters())
+        tracked = torch.is_grad_enabled() and (y.requires_grad or any(weight.requires_grad for weight in weights))
+        cost = self.layer(0).workspace(setting.M, setting.N) * batch.shape[1] * dtype.itemsize
         size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network")
 
         def solve(first: int) -> Tensor:
             chunk = batch[first : first + size].to(device, dtype)
-            return (
-                self.estimate(chunk, depth)
-                if tracked
-                else self._runner(self.estimate, chunk, depth, len(batch) - first)
-            )
+            with torch.set_grad_enabled(tracked):
+                if tracked or self._compiled is None:
+                    return self.estimate(chunk, depth)
+                return self._compiled_estimate(self._compiled, chunk, depth, weights)
 
         if 0 < len(batch) <= size:
             x = solve(0).to(y.device, result_dtype)
@@ -159,26 +189,57 @@ class Network(nn.Module):
                 x[first : first + size] = solve(first)
         return x.reshape(*y.shape[:-1], *setting.shape)
 
-    def compile(self, *args: Any, **options: Any) -> None:
-        """Compile the whole network from its second call on, not only once a job is long enough to repay that.
+    def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int, weights: list[nn.Parameter]) -> Tensor:
+        """Compiled code reads what layers have derived from the matrix and their ridges, but cannot renew it.
 
-        On a GPU, y is then not searched for NaN: such a vector's answer is NaN.
+        So after any change to those, one vector takes the uncompiled path first.
         """
-        self._runner = Runner(self._runner.may_capture, always_compile=True)
+        sensing, scalars = self.sensing(y.device), [weight for weight in weights if not weight.dim()]
+        found = sensing.matrix, y.dtype, depth, Stamp(scalars), [scalar.requires_grad for scalar in scalars]
+        if found != self._rehearsed:
+            self.estimate(y[:1], depth)
+            self._rehearsed = found
+        x = compiled(self, y, depth, sensing, variant=(y.device, y.dtype, depth))
+        return x.clone() if x.is_cuda else x  # the next replay of a CUDA graph would overwrite it
 
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """From now on, run under `torch.compile(**options)` wherever no gradient is needed.
+
+        If that fails, the network warns once and goes on uncompiled. `mode="reduce-overhead"` adds CUDA graphs. On a
+        GPU, y is then not searched for NaN: such a vector's answer is NaN.
+        """
+        self._compiled = Compiled(Network.estimate, **options)
+
+    @torch.inference_mode(False)
+    @plain_arithmetic()
     def export(self, path: str | Path) -> None:
         """Write a `torch.export` program that takes y (batch, M) and runs without this package."""
-        setting = self.setting
+        path, setting = Path(path).expanduser(), self.setting
+        require(path.suffix.lower() != ".onnx", f"export writes torch's own format, not ONNX: name it {path.stem}.pt2")
+        require(not path.exists(), f"{path} already exists and is never overwritten")
+        require(path.parent.is_dir(), f"cannot write {path}: the folder {path.parent} does not exist")
         shape = (4, setting.snapshots, setting.M) if setting.snapshots > 1 else (4, setting.M)
         y = torch.ones(shape, dtype=torch.complex64 if setting.is_complex else torch.float32, device=self.device)
-        require(not Path(path).exists(), f"{path} already exists and is never overwritten")
-        self(y)  # what derives from the matrix is computed now, and exported as constants
-        torch.export.save(torch.export.export(self, (y,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), path)
-
-    def _apply(self, *args: Any, **options: Any) -> "Network":
-        _forget_traces(self)
-        return super()._apply(*args, **options)
+        program, buffer = _Program(self), io.BytesIO()
+        program(y)  # what derives from the matrix is computed now, and exported as constants
+        torch.export.save(torch.export.export(program, (y,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), buffer)
+        with atomic_write(path) as file:
+            file.write(buffer.getbuffer())
 
 
-def _forget_traces(network: Network, _: Any = None) -> None:
-    network._runner = copy.copy(network._runner)  # a copy starts afresh
+def _sensing(A: Tensor, dictionary: Dictionary | None, device: torch.device) -> Sensing:
+    A, dictionary = A.to(device), dictionary and dictionary.to(device)
+    return Sensing(Matrix((dictionary.behind(A) if dictionary else A)[None]), dictionary)
+
+
+class _Program(nn.Module):
+    """A network with its matrix as it is now."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.sensing = network, network.sensing(network.device)
+
+    def forward(self, y: Tensor) -> Tensor:
+        network, setting = self.network, self.network.setting
+        batch = y.reshape(-1, setting.snapshots, setting.M).to(torch.promote_types(y.dtype, network._place.dtype))
+        return network.estimate(batch, network.depth, self.sensing).to(y.dtype).reshape(*y.shape[:-1], *setting.shape)

@@ -1,16 +1,57 @@
-"""Whether torch.compile can work here. It has no fallback of its own."""
+"""torch.compile with the fallback that it lacks."""
 
-import importlib.util
-import os
-import shutil
+import itertools
 import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
 
 import torch
 
+from unfold.errors import InputError
 
-def can_compile(device: torch.device) -> bool:
-    """Inductor needs a C++ compiler for the CPU; for a GPU, Triton and a C compiler."""
-    if device.type == "cuda":
-        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # it is left off on purpose
-        return bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
-    return bool(shutil.which(os.environ.get("CXX", "g++")))
+_SERIAL = itertools.count()
+
+
+class Compiled:
+    """A function under `torch.compile(**options)`. If compiling fails, it warns once and goes on uncompiled."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.function, self.options, self.failed = function, options, False
+        self.variants: dict[object, Callable[..., Any]] = {}
+        try:
+            torch.compile(function, **options)  # only checks the options
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"bad option for torch.compile: {_first_line(error)}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles anew."""
+        return vars(self) | {"variants": {}}
+
+    def __call__(self, *arguments: Any, variant: object = None) -> Any:
+        """Each `variant` has compiled code of its own."""
+        if self.failed:
+            return self.function(*arguments)
+        if variant not in self.variants:
+            self.variants[variant] = torch.compile(_renamed(self.function), **self.options)
+        try:
+            return self.variants[variant](*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a missing compiler, header or library each fails in a way of its own
+            cause = _first_line(error)
+        result = self.function(*arguments)  # raises if the function itself is at fault
+        self.failed = True
+        warnings.warn(f"torch.compile failed, so the network runs uncompiled: {cause}", RuntimeWarning, stacklevel=2)
+        return result
+
+
+def _renamed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy with code of its own. Torch compiles one piece of code eight times at most, for all networks together."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_SERIAL)}")
+    return FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+
+
+def _first_line(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]

@@ -1,12 +1,15 @@
 """The learnable parts that plug into layers. Each leaves the layer as it was until it is trained."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from unfold.algebra import abs2, nonzero, times
+from unfold.machine.stamps import Stamp
 from unfold.matrix import Matrix
 
 Values = TypeVar("Values", bound=tuple)
@@ -28,6 +31,7 @@ class LearnedGains(Gains[Values]):
     """Learned scalars. One that starts at 0 may take any sign; the others are learned on a log scale."""
 
     values: Tensor
+    steadied = False  # see `steadied_gradients`
 
     def __init__(self, start: Values) -> None:
         super().__init__(start)
@@ -43,12 +47,25 @@ class LearnedGains(Gains[Values]):
     def forward(self, offset: Tensor | None = None) -> Values:
         """`offset` (batch, 1, gains), from a `Controller`, gives each vector its own values."""
         theta = self.theta if offset is None else (self.theta + offset).clamp(-12, 12)
-        if offset is not None and theta.requires_grad:
+        if self.steadied and offset is not None and theta.requires_grad:
             theta.register_hook(_clip_each_vector)
         values = torch.where(self.values == 0, theta, self.values * theta.exp())
         if offset is not None:
             values = values.unsqueeze(0).transpose(0, -1).contiguous()
         return self.start._replace(**dict(zip(self.starts, values.unbind())))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def steadied_gradients(network: nn.Module) -> Iterator[None]:
+    """Gradients that a controller trains well on, in place of the true ones: see where `steadied` is read."""
+    slots = [module for module in network.modules() if isinstance(module, LearnedGains)]
+    for slot in slots:
+        slot.steadied = True
+    try:
+        yield
+    finally:
+        for slot in slots:
+            slot.steadied = False
 
 
 def _clip_each_vector(gradient: Tensor) -> Tensor:
@@ -103,27 +120,19 @@ class Ridge(nn.Module):
     def __init__(self, ridge: float) -> None:
         super().__init__()
         self.log_ridge = nn.Parameter(torch.tensor(math.log(ridge)))
-        self._forget()
-        self.register_load_state_dict_post_hook(Ridge._forget)
-
-    def _forget(self, _: Any = None) -> None:
-        """The ridge may have a new value."""
-        self._key = object()
-        self._last: tuple[Matrix, Tensor] | None = None
+        self._frozen: tuple[Matrix, Stamp, Tensor] | None = None  # the last B that needed no gradient
 
     def forward(self, matrix: Matrix) -> Tensor:
-        if not self.log_ridge.requires_grad and self._last is not None and self._last[0] is matrix:
-            return self._last[1]
-        if torch.compiler.is_compiling():
+        frozen, fixed = self._frozen, not (self.log_ridge.requires_grad or matrix.A.requires_grad)
+        if torch.compiler.is_compiling():  # whoever compiles has called this just before
+            return frozen[2] if fixed and frozen is not None and frozen[0] is matrix else self._compute(matrix)
+        if not fixed:
+            self._frozen = None  # a stamp would miss the steps of a CUDA graph
             return self._compute(matrix)
-        if self.log_ridge.requires_grad:
-            self._forget()
-            return self._compute(matrix)
-        # A frozen B is kept with its matrix, so that it lives as long as any CUDA graph that reads it.
-        if (self._key,) not in matrix.derived:
-            matrix.derived[self._key,] = self._compute(matrix)
-        self._last = matrix, matrix.derived[self._key,]
-        return self._last[1]
+        stamp = Stamp([self.log_ridge])
+        if frozen is None or frozen[0] is not matrix or frozen[1] != stamp:
+            self._frozen = frozen = matrix, stamp, self._compute(matrix)
+        return frozen[2]
 
     def _compute(self, matrix: Matrix) -> Tensor:
         U_adjoint, Phi = matrix.rotation(False)

@@ -103,8 +103,8 @@ class VampSbl(Layer):
             if measurement.noise_var is None:
                 noise_var = (noise_var * noise_misfit ** gains.noise_rate.clamp_max(2)).clamp(TINY, 1e4)
             if trend is not None:
-                move = move.detach()
-                pace = norm2(move).sqrt()
+                move = move.detach() if self.gains.steadied else move  # training takes the trend as given
+                pace = norm2(move).clamp_min(1e-30).sqrt()
                 turn = pooled(torch.linalg.vecdot(move, trend.move).real.unsqueeze(-1)) / (pace * trend.pace + 1e-30)
                 trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age, trend.setting)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ def plain_arithmetic() -> Iterator[None]:
     Only a setting that differs is touched, and it is put back afterwards.
     """
     if torch.compiler.is_compiling():  # a traced program cannot hold settings of the process
-        yield
+        autocast = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        with torch.autocast(autocast[-1], enabled=False) if autocast else nullcontext():
+            yield
         return
     with ExitStack() as stack:
         for kind in ("cpu", "cuda"):

@@ -24,7 +24,7 @@ from unfold.network import Network
 from unfold.problems import seeds
 from unfold.problems.source import Batch, Source
 from unfold.training.stages import Progress, Stage, decibels, loss_of, plan, validation_errors
-from unfold.training.step import Step
+from unfold.training.step import Step, layer_caller
 
 SAVE_EVERY_SECONDS = 2.0
 
@@ -46,6 +46,7 @@ class Stagewise(lightning.LightningModule):
         self.validation, self.folder, self.quiet = validation, folder, quiet
         self.stages = plan(network, config)
         self.stepper: Step | None = None
+        self.call = layer_caller(config)
         self.next_save = 0.0
 
     def configure_optimizers(self) -> None:
@@ -93,8 +94,10 @@ class Stagewise(lightning.LightningModule):
             if stage.warm_start:
                 self.network.layer(stage.depth - 1).load_state_dict(self.network.layer(stage.depth - 2).state_dict())
             self.validate(stage)
+        else:  # what derives from the matrix must be at hand before a step is compiled and captured
+            validation_errors(self.network, self.validation[:1], stage.depth)
         average = self.trainer.strategy.reduce if self.trainer.world_size > 1 else None
-        stepper = Step(self.network, self.problem, stage, self.config, average)
+        stepper = Step(self.network, self.problem, stage, self.config, average, self.call)
         stepper.restore(self.progress.optimizer or {})
         return stepper
 

@@ -18,6 +18,7 @@ from unfold.errors import InputError, require
 from unfold.inputs import chunk_size, pick_device
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Profile
+from unfold.layers.slots import steadied_gradients
 from unfold.limits import require_memory
 from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
@@ -137,7 +138,8 @@ def run(
     try:
         from unfold.training.loop import Stagewise, fit  # Lightning takes seconds to import; bad input should not wait
 
-        fit(Stagewise(network, problem, config.training, progress, validation, folder, quiet), device)
+        with steadied_gradients(network):
+            fit(Stagewise(network, problem, config.training, progress, validation, folder, quiet), device)
         network.to(device).eval().requires_grad_(False)
         if rank == 0:
             if not finished:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unfold.config import TrainingConfig
-from unfold.fast.compilation import can_compile
+from unfold.fast.compilation import Compiled
 from unfold.fast.graphs import capture
 from unfold.layers.slots import Delta
 from unfold.network import Network
@@ -15,7 +15,6 @@ from unfold.problems.source import Source
 from unfold.training.stages import Stage, errors, loss_of
 
 WARM_UP_STEPS = 10
-COMPILE_FROM_STEPS = 20_000  # on a GPU, compiling takes about as long as it saves over a stage of this length
 
 
 class Step:
@@ -28,9 +27,10 @@ class Step:
         stage: Stage,
         config: TrainingConfig,
         average: Callable[[Tensor], Tensor] | None,
+        call: Callable,
     ) -> None:
         self.network, self.problem, self.stage, self.config, self.average = network, problem, stage, config, average
-        device = network.device
+        self.call, device = call, network.device
         self.generator = torch.Generator(device)
         self.clock = torch.zeros((), device=device)  # steps taken in this stage
         self.skip = torch.zeros((), device=device)  # 1 keeps a step from the weights
@@ -47,9 +47,6 @@ class Step:
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True, capturable=on_gpu)
         self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]  # the flag that loss scaling skips steps by
 
-        worthwhile = on_gpu and stage.steps >= COMPILE_FROM_STEPS and not network.setting.is_complex
-        compiled = (worthwhile if config.compile is None else config.compile) and can_compile(device)
-        self.call = torch.compile(_call, dynamic=False) if compiled else _call
         self.graphed = on_gpu and config.cuda_graph and problem.capturable and average is None
         self.run: Callable[[], Tensor] | None = None
 
@@ -97,6 +94,11 @@ class Step:
             torch.mul(schedule, rate, out=group["lr"])
         self.optimizer.step()
         return loss
+
+
+def layer_caller(config: TrainingConfig) -> Callable:
+    """How a run's steps call a layer."""
+    return Compiled(_call, dynamic=False) if config.compile else _call
 
 
 def _call(layer: nn.Module, state: tuple, measurement: tuple) -> tuple:

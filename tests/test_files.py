@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+import torch
 from support import assert_reads, assert_refused, save_text
 
-from unfold import files
 from unfold.errors import InputError
-from unfold.files import check_output, split_spec, write_arrays
+from unfold.files import check_output, split_spec, write_arrays, writing
 
 REAL, IMAG = np.random.default_rng(0).standard_normal((2, 4, 3))
 COMPLEX = REAL + 1j * IMAG
@@ -66,6 +66,7 @@ def save_sparse(form, matrix):
         ("v1.2:final.csv", "v1.2:final.csv", None),
         (r"C:\runs\A.mat", r"C:\runs\A.mat", None),
         (r"C:\runs\A.mat:A", r"C:\runs\A.mat", "A"),
+        ("book.xlsx:v1.2:B2", "book.xlsx", "v1.2:B2"),
         ("~/A.mat:A", Path.home() / "A.mat", "A"),
         ("~draft.csv", "~draft.csv", None),
     ],
@@ -157,9 +158,69 @@ def test_huge_compressed_arrays_are_refused_from_their_headers():
 def test_choosing_a_variable(path, saver):
     saver(path, A=REAL, settings={"m": 4.0}, y=IMAG)
     assert_reads(f"{path}:y", IMAG)
-    assert_refused(path, rf"holds A, settings \(.+\), y: pick one, as in {path}:A")
-    assert_refused(f"{path}:x", "no numeric array named 'x': it holds A, ")
-    assert_refused(f"{path}:settings", r"settings \((struct|pickled objects)\)")
+    assert_refused(path, rf"holds A \(4x3\), settings.+, y \(4x3\): name the one that you mean, as {path}:NAME$")
+    assert_refused(f"{path}:x", "no numeric array named 'x': it holds A ")
+    assert_refused(f"{path}:settings", r"holds (settings.m \(1x1\)|settings \(pickled objects\))")
+
+
+@pytest.mark.parametrize("saver", [save_v73, lambda path, **arrays: scipy.io.savemat(path, arrays)])
+def test_fields_of_structs(saver):
+    saver("a.mat", data={"A": COMPLEX, "run": {"y": REAL[:, :1]}, "note": "text"})
+    assert_reads("a.mat:data.A", COMPLEX)
+    assert_reads("a.mat:data.run.y", REAL[:, :1])
+    assert_refused("a.mat:data", r"data.A \(4x3\)")
+    saver("b.mat", A=REAL, settings={"m": 4.0})
+    assert_reads("b.mat", REAL)
+
+
+def test_hdf5_keeps_the_axes_as_their_writer_sees_them():
+    with h5py.File("a.h5", "w") as file:
+        file["run/A"], file["note"] = COMPLEX, "text"
+    assert_reads("a.h5", COMPLEX)
+    assert_reads("a.h5:/run/A", COMPLEX)
+    assert_reads(Path(save("v7.3", REAL)).rename("matlab.hdf5"), REAL)
+    with h5py.File("octave.h5", "w") as file:
+        file["A/type"], file["A/value"] = np.bytes_("matrix"), REAL.T
+        file["A"].attrs["OCTAVE_NEW_FORMAT"] = 1
+    assert_reads("octave.h5:A", REAL)
+
+
+def test_tensors_however_they_are_stored():
+    A = torch.tensor(COMPLEX)
+    torch.save(torch.nn.Parameter(A).conj().T, "a.pt")
+    assert_reads("a.pt", COMPLEX.conj().T)
+    torch.save({"A": A.real.to_sparse(), "pair": (torch.ones(2, dtype=torch.bfloat16), 3)}, "b.pth")
+    assert_reads("b.pth:A", REAL)
+    assert_reads("b.pth:pair.0", np.ones(2, "f4"))
+    assert_refused("b.pth", r"A \(4x3\), pair.0 \(2\), pair.1 \(int\)")
+    torch.save(torch.nn.Linear(2, 2), "module.pt")
+    assert_refused("module.pt", "pickled objects")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("matrix\n# rows: 2\n# columns: 3\n 0 1 2\n 1 5 6", [[0.0, 1, 2], [1, 5, 6]]),
+        ("complex matrix\n# rows: 1\n# columns: 2\n (1,2) (0,-3.5)", [[1 + 2j, -3.5j]]),
+        ("float scalar\n2.5", np.float32([[2.5]])),
+        ("int32 matrix\n# ndims: 2\n 2 2\n  1\n  2\n  3\n  4", [[1.0, 3], [2, 4]]),
+        ("sparse matrix\n# nnz: 2\n# rows: 2\n# columns: 3\n2 1 7\n1 3 8", [[0.0, 0, 8], [7, 0, 0]]),
+        ("sparse complex matrix\n# nnz: 1\n# rows: 1\n# columns: 2\n1 2 (3,4)", [[0, 3 + 4j]]),
+        ("diagonal matrix\n# rows: 2\n# columns: 3\n4\n5", [[4.0, 0, 0], [0, 5, 0]]),
+    ],
+)
+def test_octaves_text(text, expected):
+    A, y = f"# name: A\n# type: {text}\n\n\n", "# name: y\n# type: scalar\n9\n\n\n"
+    assert_reads(save_text(f"# Created by Octave\n{A}", "a.txt"), np.array(expected))
+    cell = "# name: c\n# type: cell\n# rows: 1\n# columns: 1\n" + y.replace(": y", ": <cell-element>")
+    struct = "# name: data\n# type: scalar struct\n# ndims: 2\n 1 1\n# length: 2\n" + cell + A
+    assert_reads(save_text(struct + y, "b.mat") + ":data.A", np.array(expected))
+    assert_refused(save_text(A + y + cell, "c.dat"), r"y \(1x1\), c \(cell\): name the one")
+
+
+def test_matlabs_ascii():
+    np.savetxt("a.mat", REAL, "%25.16e")
+    assert_reads("a.mat", REAL)
 
 
 @pytest.mark.parametrize("form", SAVERS)
@@ -196,12 +257,12 @@ def test_bad_paths_are_refused():
     Path("folder.npy").mkdir()
     assert_refused("missing.mat:A", "does not exist")
     assert_refused("folder.npy", "is a folder")
-    assert_refused(save_text("1", "a.xlsx"), "unsupported suffix")
+    assert_refused(save_text("1", "a.xls"), "unsupported suffix")
     assert_refused(save_text("", "a.mat"), "is empty")
     assert_refused(save("npy", REAL) + ":A", "leave out ':A'")
 
 
-@pytest.mark.parametrize("suffix", files.SUFFIXES)
+@pytest.mark.parametrize("suffix", writing.SUFFIXES)
 @pytest.mark.parametrize(
     "array", [REAL, COMPLEX, COMPLEX.T, COMPLEX[:1], np.array([[1.0, 500]]), np.eye(3) + [-1, 1, 2]]
 )
@@ -221,8 +282,21 @@ def test_written_files_open_elsewhere():
     assert_reads("x.npz:x_var", REAL)
 
 
+@pytest.mark.parametrize(
+    "status", [np.array(["ok", "misfit", "ok"]), np.array([["ok"], ["unsettled"]]), np.array("ok")]
+)
+def test_words_are_written_beside_the_numbers(status):
+    for name in ("x.npz", "x.mat"):
+        write_arrays(Path(name), {"x": REAL, "x_var": IMAG, "status": status})
+        assert_reads(f"{name}:x", REAL)
+        assert_refused(f"{name}:status", r"status \((text|cell)\)")
+    np.testing.assert_array_equal(np.load("x.npz")["status"], status, strict=True)
+    cells = scipy.io.loadmat("x.mat")["status"]
+    assert cells.shape == (status.size, 1) and [cell.item() for cell in cells.flat] == list(status.flat)
+
+
 def test_a_refused_write_keeps_the_old_file(monkeypatch):
-    monkeypatch.setattr(files, "_MAT_V5_BYTES", REAL.nbytes)
+    monkeypatch.setattr(writing, "_MAT_V5_BYTES", REAL.nbytes)
     for name, cause in [("x.csv", r"\(2, 2, 3\) is not a table"), ("x.mat", "2 GiB")]:
         with pytest.raises(InputError, match=cause):
             write_arrays(Path(save_text("old", name)), {"x": REAL.reshape(2, 2, 3)})

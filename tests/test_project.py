@@ -131,7 +131,6 @@ LEVELS = [
         "machine",
         "upgrades",
         "storage",
-        "text_tables",
         "files",
         "config",
         "algebra",

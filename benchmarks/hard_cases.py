@@ -1,15 +1,18 @@
-"""49 ordinary problems on which a solver made for i.i.d. matrices goes wrong.
+"""Ordinary problems on which a solver made for i.i.d. matrices goes wrong.
 
 Unless a case says otherwise: a 150x250 Gaussian matrix, a tenth of x Gaussian and the rest 0, and white noise at 30 dB.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pywt
 import scipy.fft
 import scipy.linalg
+import scipy.signal
 
 
 class Draw(NamedTuple):
@@ -85,6 +88,67 @@ def oversampled_dct(rng, M, N):
     return A / np.linalg.norm(A, axis=0)
 
 
+def filtered(taps, at_random=False):
+    """A circular convolution with `taps(rng)`, of which M outputs are kept: evenly spaced, or at random."""
+
+    def matrix(rng, M, N):
+        kernel = taps(rng)
+        A = scipy.linalg.circulant(np.pad(kernel, (0, N - len(kernel))))
+        return A[rng.permutation(N)[:M] if at_random else np.arange(M) * N // M]
+
+    return matrix
+
+
+def ricker(rng):
+    phase = (np.pi * 0.1 * np.arange(-25, 26)) ** 2
+    return (1 - 2 * phase) * np.exp(-phase)
+
+
+def ringing(rng):
+    return np.exp(-np.arange(60) / 12) * np.sin(0.9 * np.arange(60))
+
+
+def echoes(rng):
+    """A short pulse, and five weaker copies."""
+    paths = np.zeros(60)
+    paths[0], paths[rng.choice(np.arange(3, 60), 5, replace=False)] = 1, rng.uniform(-0.7, 0.7, 5)
+    return np.convolve(paths, np.hanning(7))
+
+
+def steps(rng, M, N):
+    return np.tril(np.ones((M, N)))
+
+
+def wavelets(N):
+    """The db4 basis, as columns."""
+    return np.concatenate(pywt.wavedec(np.eye(N), "db4", "periodization", level=5, axis=0)).T
+
+
+def masked_wavelets(rng, M, N):
+    return wavelets(N)[np.sort(rng.permutation(N)[:M])]
+
+
+def polynomials(spread):
+    """All monomials of three variables up to the fourth degree."""
+
+    def matrix(rng, M, N):
+        state = spread * rng.normal(size=(M, 3)) + spread / 2
+        terms = (term for degree in range(5) for term in itertools.combinations_with_replacement(range(3), degree))
+        return np.stack([state[:, term].prod(1) for term in terms], 1)
+
+    return matrix
+
+
+def cosines_and_sines(rng, M, N):
+    """Its last column is what rounding leaves of sin(pi t)."""
+    phase = 2 * np.pi * np.outer(rng.permutation(N - 2)[:M], np.arange(N // 2)) / (N - 2)
+    return np.hstack([np.cos(phase), np.sin(phase)])
+
+
+def faint_columns(rng, M, N):
+    return gaussian(rng, M, N) * np.where(np.arange(N) < N // 10, 1e-3, 1)
+
+
 def normal(rng, A, shape):
     return rng.normal(size=shape)
 
@@ -111,6 +175,26 @@ def power_law(rng, A, shape):
 
 def against_columns(rng, A, shape):
     return rng.normal(size=shape) / np.linalg.norm(A, axis=0)
+
+
+def on_strong_columns(rng, A, shape):
+    return rng.normal(size=shape) * (np.linalg.norm(A, axis=0) > 0.1)
+
+
+def dominated(share):
+    """That share of the entries is 60 dB stronger than the others."""
+    return lambda rng, A, shape: rng.normal(size=shape) * np.where(rng.random(shape) < share, 1, 1e-3)
+
+
+def excerpts(record):
+    """The db4 coefficients of random stretches of one of PyWavelets' sample records."""
+
+    def values(rng, A, shape):
+        (count, N), rows = shape, np.atleast_2d(record()).astype(float)
+        starts = rng.integers(rows.shape[1] - N + 1, size=(count, 1))
+        return rows[rng.integers(len(rows), size=(count, 1)), starts + np.arange(N)] @ wavelets(N)
+
+    return values
 
 
 def outliers(rng, noise):
@@ -183,6 +267,27 @@ CASES = {
     "dct2x": Case(oversampled_dct, 128, 256, 0.04),
     "binary01": Case(values=ones),
     "outliers": Case(noise=outliers),
+    "ricker": Case(filtered(ricker), 250, activity=0.05),
+    "lowpass65": Case(filtered(lambda rng: scipy.signal.firwin(65, 0.5)), 125, activity=0.05, snr_db=50),
+    "lowpass65mask": Case(filtered(lambda rng: scipy.signal.firwin(65, 0.8), True), 125, activity=0.05, snr_db=50),
+    "random65": Case(filtered(lambda rng: rng.normal(size=65), True), 125, activity=0.1, snr_db=50),
+    "boxcar": Case(filtered(lambda rng: np.ones(9)), 250, activity=0.05),
+    "ringing": Case(filtered(ringing), 250, activity=0.05),
+    "echoes": Case(filtered(echoes), 250, activity=0.05),
+    "steps": Case(steps, 128, 128, 0.04, snr_db=40),
+    "blur2@15dB": Case(blur(2), 250, activity=0.04, snr_db=15),
+    "blur2powerlaw": Case(blur(2), 250, activity=1, values=power_law),
+    "blur1630": Case(blur(2), 1630, 1630, 0.03),
+    "polynomials": Case(polynomials(1), 200, 35, count=4),
+    "polynomials_inv": Case(polynomials(10), 200, 35, count=4, values=against_columns),
+    "cos+sin": Case(cosines_and_sines, 64, 130, count=5, values=on_strong_columns, snr_db=24),
+    "faint": Case(faint_columns, 100, 200, 0.05, values=on_strong_columns, snr_db=20),
+    "dominant": Case(values=dominated(0.1), snr_db=80),
+    "half_dominant": Case(values=dominated(0.4), snr_db=86),
+    "wavelet_mask": Case(masked_wavelets, 160, 256, 0.05),
+    "ecg_mask": Case(masked_wavelets, 128, 256, 1, values=excerpts(pywt.data.ecg), snr_db=np.inf),
+    "ecg_gaussian": Case(gaussian, 128, 256, 1, values=excerpts(pywt.data.ecg), snr_db=np.inf),
+    "image_mask": Case(masked_wavelets, 128, 256, 1, values=excerpts(pywt.data.ascent), snr_db=40),
 }
 
 

@@ -39,6 +39,10 @@ class Measurement(NamedTuple):
     def residual(self, x: Tensor) -> Tensor:
         return self.y - times(self.A, x)
 
+    def residual_energy(self, x: Tensor) -> Tensor:
+        """||y - A x||^2 per snapshot, over all the measurements that the rows stand for."""
+        return total(self.matrix.row_weight * energy(self.residual(x)))
+
     def rows(self, rows: Tensor | slice) -> "Measurement":
         """Some vectors of the batch."""
         y, noise_var, unit = (rows_of(field, rows) for field in (self.y, self.noise_var, self.unit))
@@ -67,16 +71,23 @@ class Measurement(NamedTuple):
         return self._replace(y=y, matrix=Phi)
 
     def whitened(self) -> "Measurement":
-        """Unit columns, rotated, and scaled to a mean |x_n|^2 near 1 with every direction counting alike.
+        """Unit columns, rotated, and at unit power."""
+        measurement = self._replace(matrix=self.matrix.normalised(True))
+        return measurement.divided(self.y.abs().amax((1, 2), keepdim=True)).rotated().at_unit_power()
+
+    def at_unit_power(self) -> "Measurement":
+        """A rotated measurement, scaled to a mean |x_n|^2 near 1 with every direction counting alike.
 
         The plain norm of y would follow the few strong directions of a matrix with a mean or a steep spectrum.
         """
-        measurement = self._replace(matrix=self.matrix.normalised(True))
-        measurement = measurement.divided(self.y.abs().amax((1, 2), keepdim=True)).rotated()
-        squares = measurement.matrix.row_energy()
-        weight = (squares > 0) / (squares + 0.01 * self.matrix.N / measurement.matrix.rank().clamp_min(1))
+        squares = self.matrix.row_energy()
+        weight = (squares > 0) / (squares + 0.01 * self.matrix.N / self.matrix.rank().clamp_min(1))
         weight = weight / nonzero(total(weight * squares))
-        return measurement.divided(total(weight * energy(measurement.y)).sqrt())
+        return self.divided(total(weight * energy(self.y)).sqrt())
+
+    def in_double(self) -> "Measurement":
+        y = wide(self.y)
+        return self._replace(y=y, matrix=self.matrix.to(y.dtype))
 
     def coefficients(self, x: Tensor) -> Tensor:
         """A layer's x in the user's units."""

@@ -36,6 +36,10 @@ class Layer(nn.Module):
         """The posterior variance of x and the noise variance, where the method has them."""
         return None, measurement.noise_var
 
+    def nonzero(self, state: Any) -> Tensor | None:
+        """The probability that each entry is not zero, as (batch, 1, N), where the method has it."""
+        return None
+
     def settled(self, before: Any, after: Any, measurement: Measurement) -> Tensor:
         """Which vectors may stop, as (batch, 1, 1)."""
         return norm2(after.x - before.x) <= self.tolerance * norm2(after.x)

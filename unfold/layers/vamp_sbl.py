@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, mean, norm2, pooled, total
+from unfold.algebra import degrees, energy, mean, norm2, pooled, total
 from unfold.layers import rotated
 from unfold.layers.base import Layer
 from unfold.layers.m_step import PowerLaw, PowerLawGains
@@ -33,6 +33,7 @@ class VampSblState(NamedTuple):
     r: Tensor | None  # None before the first iteration
     r_var: Tensor  # as the M-step takes it, which learning may scale
     error_var: Tensor  # as the linear stage gives it
+    gain: Tensor  # x / r
     slope: Tensor  # dx/dr
     divergence: Tensor  # its mean
     p: Tensor
@@ -82,7 +83,7 @@ class VampSbl(Layer):
         trend = None
         if self.controller is not None:
             trend = Trend(x, 0 * one, 0 * one, one, one, 0.1 * one, 0 * one, _setting_features(measurement))
-        return VampSblState(x, None, one, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
+        return VampSblState(x, None, one, one, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
 
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
         Phi, own_offset, m_step_offset = measurement.matrix, None, None
@@ -114,7 +115,7 @@ class VampSbl(Layer):
         if trend is not None:
             trend = trend._replace(activity=mean(gain), age=trend.age + 1)
         divergence = mean(slope).clamp(1e-3, 0.9)
-        return VampSblState(gain * r, r, r_var, error_var, slope, divergence, p, p_var, noise_var, trend)
+        return VampSblState(gain * r, r, r_var, error_var, gain, slope, divergence, p, p_var, noise_var, trend)
 
     def features(self, state: VampSblState, measurement: Measurement) -> list[Tensor]:
         """What the controller sees, each of order 1."""
@@ -136,6 +137,15 @@ class VampSbl(Layer):
 
     def variances(self, state: VampSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return state.slope * state.error_var, state.noise_var
+
+    def nonzero(self, state: VampSblState) -> Tensor:
+        """Under the Bernoulli-Gaussian prior that the M-step's gains suggest."""
+        assert state.r is not None
+        r_energy, h = energy(state.r), degrees(state.r) / 2
+        activity = mean(state.gain).clamp(0.1 / r_energy.shape[-1], 0.999)
+        signal_to_noise = mean(state.gain * r_energy) / (activity * state.error_var)
+        slope = h * signal_to_noise / (1 + signal_to_noise) / state.error_var
+        return torch.addcmul(activity.logit() - h * signal_to_noise.log1p(), slope, r_energy).sigmoid()
 
     def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:
         """The change still to come, as a geometric series, is small against the posterior variance."""

@@ -1,5 +1,7 @@
 """The door: users' arrays and devices are checked here, once, and nowhere further in."""
 
+import math
+import re
 from functools import cache
 from typing import Any
 
@@ -8,12 +10,13 @@ import torch
 from torch import Tensor
 
 from unfold.errors import InputError, require
-from unfold.limits import available_memory, require_memory
+from unfold.limits import SMALL_JOB, available_memory, require_memory
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
     """A tensor that shares the memory of `value` where it can. SciPy's and torch's sparse matrices become dense."""
     if isinstance(value, Tensor):
+        require_served(value.device, name)
         return value if value.layout == torch.strided else value.to_dense()
     if hasattr(value, "toarray"):
         require_memory(8 * np.prod(value.shape, dtype=float), f"the dense form of {name}")
@@ -64,33 +67,49 @@ def as_batch(y: Tensor, M: int, joint: bool) -> Tensor:
     return y.reshape(-1, y.shape[-2] if joint else 1, M)
 
 
+def require_served(device: torch.device, what: str) -> None:
+    """Other devices, such as Apple's GPUs, lack the double precision that the solvers need."""
+    require(device.type in ("cpu", "cuda"), f"{what} is on {device}, but only cpu and cuda work: move it with .cpu()")
+
+
 def pick_device(name: str | torch.device) -> torch.device:
-    """The device of that name. "auto" is a GPU if there is one."""
+    """The device of that name. "auto" is a GPU if there is one that this build of torch can use."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and _has_kernels(torch.cuda.current_device()) else "cpu"
     kind, _, index = str(name).partition(":")
     require(kind in ("cpu", "cuda") and (not index or index.isdigit()), f"unknown device {name!r}: use cpu or cuda")
     if kind == "cpu":
         return torch.device("cpu")
     require(int(index or 0) < torch.cuda.device_count(), f"device {name} is not available on this machine")
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    card = int(index) if index else torch.cuda.current_device()
+    require(
+        _has_kernels(card), f"torch {torch.__version__} has no kernels for {name}: install another build, or use cpu"
+    )
+    return torch.device("cuda", card)
 
 
-def chunk_size(bytes_per_vector: int, device: torch.device, what: str) -> int:
-    """Vectors to process at once: near the size of the cache on a CPU, but enough for large matrix products."""
+def _has_kernels(card: int) -> bool:
+    """Machine code (sm) serves the later cards of its generation, and PTX (compute) all later ones."""
+    major, minor = torch.cuda.get_device_capability(card)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
+    older = [(kind, int(first)) for kind, first, second in builds if (int(first), int(second)) <= (major, minor)]
+    return not builds or any(kind == "compute" or generation == major for kind, generation in older)
+
+
+def chunk_size(bytes_per_vector: int, device: torch.device, what: str, vectors: float = math.inf) -> int:
+    """How many of the `vectors` to process at once.
+
+    On a CPU that is near the size of the cache, but enough for large matrix products. On a GPU it is up to a quarter
+    of the free memory, in steps of two, so that the size does not change from call to call.
+    """
     require_memory(bytes_per_vector, what, device)
     if device.type == "cuda":
-        light = bytes_per_vector < 2**16  # asking what is free takes longer than such a job
-        budget = _total_memory(device) // 10 if light else min(2**34, available_memory(str(device)) // 4)
+        small = vectors * bytes_per_vector <= SMALL_JOB
+        budget = SMALL_JOB if small else min(2**34, 2 ** available_memory(str(device)).bit_length() // 8)
         return max(1, budget // bytes_per_vector)
     _keep_freed_memory()
     per_thread = max(2**25 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
     return max(1, per_thread * min(torch.get_num_threads(), 8))
-
-
-@cache
-def _total_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory
 
 
 @cache

@@ -1,35 +1,48 @@
 """How much memory a job may take: requests that cannot fit are refused before anything is allocated."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from unfold.errors import require
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+SMALL_JOB = 2**26  # bytes; asking the system what is free takes longer than such a job
+_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def available_memory(device: str = "cpu") -> int:
-    """Bytes that this process can still get, under a container's or `ulimit -v`'s cap too."""
+    """Bytes that this process can still get, under the cap of a container, a cluster's job or `ulimit -v` too."""
     if device.startswith("cuda"):
-        import torch
+        from torch import cuda
 
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
     limits = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         process = psutil.Process()
         used = process.memory_info()
         if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             limits.append(cap - used.vms)
-        if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()) != "max":
-            limits.append(int(text) - used.rss)
-    return min(limits)
+        limits += [cap - used.rss for cap in _cgroup_caps()]
+    return max(0, min(limits))
+
+
+def _cgroup_caps() -> Iterator[int]:
+    """The cap of this process's control group and of each one above it, in both versions of cgroups."""
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # a container hides some groups, and "max" is no cap
+                    yield int((_CGROUPS / controllers / folder / file).read_text())
 
 
 def require_memory(needed: float, what: str, device: object = "cpu") -> None:
     """Refuse `what` if its `needed` bytes are not to be had on `device`."""
-    if needed > 2**26:  # asking the system takes longer than a small job
+    if needed > SMALL_JOB:
         free = available_memory(str(device))
         require(
             needed <= free, f"{what} needs {needed / 1e9:,.1f} GB, but only {free / 1e9:,.1f} GB is free on {device}"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from unfold.dictionary import Dictionary
 from unfold.errors import InputError, require
 from unfold.fast.compilation import Compiled
-from unfold.inputs import as_batch, as_tensor, chunk_size, require_finite, working_dtype
+from unfold.inputs import as_batch, as_tensor, chunk_size, require_finite, require_served, working_dtype
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Neighbours, Profile
 from unfold.layers.slots import Delta
@@ -165,13 +165,14 @@ class Network(nn.Module):
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(y, layers)
 
+        require_served(device, "the network")
         # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
         if not (y.is_cuda and self._compiled):
             require_finite(y, "y")
         weights = list(self.parameters())
         tracked = torch.is_grad_enabled() and (y.requires_grad or any(weight.requires_grad for weight in weights))
         cost = self.layer(0).workspace(setting.M, setting.N) * batch.shape[1] * dtype.itemsize
-        size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network")
+        size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network", len(batch))
 
         def solve(first: int) -> Tensor:
             chunk = batch[first : first + size].to(device, dtype)

@@ -21,5 +21,5 @@ class Stamp:
 
 
 def _mark(tensor: Tensor) -> tuple:
-    value = tensor.item() if tensor.is_cpu and not tensor.dim() else None
+    value = tensor.tolist() if tensor.is_cpu and not tensor.dim() else None
     return tensor.data_ptr(), None if tensor.is_inference() else tensor._version, value

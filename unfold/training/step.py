@@ -43,11 +43,10 @@ class Step:
             {"params": [p for p in stage.parameters if (p in matrices) == wanted], "lr": torch.zeros((), device=device)}
             for wanted in (False, True)
         ]
-        on_gpu = device.type == "cuda"
-        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True, capturable=on_gpu)
+        self.graphed = device.type == "cuda" and config.cuda_graph and problem.capturable and average is None
+        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True, capturable=self.graphed)
         self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]  # the flag that loss scaling skips steps by
 
-        self.graphed = on_gpu and config.cuda_graph and problem.capturable and average is None
         self.run: Callable[[], Tensor] | None = None
 
     def restore(self, state: dict) -> None:

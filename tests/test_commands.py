@@ -75,7 +75,11 @@ def test_evaluate_takes_the_newest_run_and_leaves_no_litter(run):
         (["model=lamp_sbI"], "unknown model 'lamp_sbI'"),
         (["model.rige=1"], "rige"),
         (["model.ridge=big"], "model.ridge"),
-        (["problem.m=many"], "many"),
+        (["problem.m=many"], "problem.m must be a whole number, not 'many'"),
+        (["layers=2.5"], "layers must be a whole number, not '2.5'"),
+        (["problem.complex=maybe"], "must be true or false"),
+        (["seed=1,2"], "add --multirun"),
+        (["problem.snapshots=1e9"], "1,000,000,000 snapshots"),
         (["problem.activity=10"], "problem.activity"),
         (["problem.kappa=0.5"], "problem.kappa"),
         (["problem.snr_db=nan"], "problem.snr_db"),
@@ -119,6 +123,19 @@ def test_bad_reports_get_one_line_and_write_nothing(run, words, cause):
     message = run(evaluate, *words)
     assert message.startswith("error: ") and cause in message
     assert not list(Path().iterdir())
+
+
+def test_numbers_and_lists_may_be_typed_plainly(run):
+    words = ["problem.m=12", "problem.n=2e1", "trials=1e1", "iterations=2", "methods=vamp,omp", "sweep.snr_db=10"]
+    run(evaluate, *words, "out=report")
+    with Path("report/results.csv").open() as file:
+        rows = {(row["method"], row["trials"], float(row["snr_db"])) for row in csv.DictReader(file)}
+    assert {("vamp", "10", 10), ("omp", "10", 10)} <= rows
+
+
+def test_a_failed_allocation_gets_one_line(run, monkeypatch):
+    monkeypatch.setattr(train, "run", lambda _: torch.empty(10**18, dtype=torch.uint8))
+    assert run(train).startswith("error: out of memory")
 
 
 def test_nothing_is_overwritten_and_a_finished_run_resumes_harmlessly(run):

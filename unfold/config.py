@@ -1,6 +1,7 @@
 """Every setting with its default. The files in conf/ hold the variants, for the commands and for Python alike."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -182,17 +183,30 @@ def merged(schema: type[Config], *settings: Any) -> Config:
     try:
         config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *map(_plain, settings)))
     except OmegaConfBaseException as error:
-        raise InputError(f"bad setting {error.full_key}: {str(error).splitlines()[0]}") from None
+        raise InputError(in_plain_words(str(error.full_key), error)) from None
     return config
 
 
+def in_plain_words(key: str, error: BaseException) -> str:
+    """OmegaConf's complaint about a setting."""
+    text = str(error).splitlines()[0]
+    kinds = {"int": "a whole number", "flo": "a number", "boo": "true or false", "str": "text"}
+    if match := re.search(r"Value '(.*?)' .*(?:converted to|not a valid) (int|flo|boo|str)", text, re.IGNORECASE):
+        return f"{key} must be {kinds[match[2].lower()]}, not {match[1]!r}"
+    if re.match(r"Key '.*' not in", text):
+        return f"there is no setting {key!r}"
+    return f"bad setting {key}: {text}"
+
+
 def _plain(value: Any) -> Any:
-    """With Python's numbers and lists in place of NumPy's."""
+    """With Python's numbers and lists in place of NumPy's, and 1e4 as a whole number."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def problem_config(name: str = "bernoulli_gaussian", **changes: Any) -> ProblemConfig:

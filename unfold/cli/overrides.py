@@ -4,9 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -17,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
-from unfold.config import FILE_KEYS
+from unfold.config import FILE_KEYS, in_plain_words
 from unfold.errors import InputError, require
 from unfold.paths import CONF
 
@@ -29,7 +32,8 @@ def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
     ConfigStore.instance().store(f"{name}_schema", schema)
     sweeping = bool({"-m", "--multirun"} & set(sys.argv))
     flags = [argument for argument in sys.argv[1:] if argument in ("-m", "--multirun")]  # Hydra wants them first
-    sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in sys.argv[1:] if argument not in flags]
+    others = [_as_meant(argument, schema, sweeping) for argument in sys.argv[1:] if argument not in flags]
+    sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in others]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
 
     def job(composed: DictConfig) -> None:  # launchers pickle it, which a context manager as a decorator prevents
@@ -50,6 +54,26 @@ def _require_own_experiment(command: str) -> None:
     for path in (CONF / "experiment").glob("*.yaml"):
         if (typed := f"experiment={path.stem}") in sys.argv:
             require(f"# python {other}.py" not in path.read_text(encoding="utf-8"), f"{typed} belongs to {other}.py")
+
+
+def _as_meant(argument: str, schema: Any, sweeping: bool) -> str:
+    """Take 1e4 for a whole number, and a list without its brackets, where the setting is one."""
+    key, _, value = argument.partition("=")
+    for part in key.split("."):
+        schema = get_type_hints(schema).get(part) if is_dataclass(schema) else None
+    kind = get_args(schema)[0] if isinstance(schema, UnionType) else schema
+    if kind in (int, list[int]):
+        value = re.sub(r"[\d.]+(e\+?\d{1,2})?", _whole, value, flags=re.IGNORECASE)
+    if get_origin(kind) is list and value not in ("", "null") and not value.startswith(("[", "$")):
+        value = ",".join(f"[{item}]" for item in (value.split(",") if sweeping else [value]))
+    return f"{key}={value}" if value else argument
+
+
+def _whole(number: re.Match) -> str:
+    with suppress(ValueError):
+        if (value := Fraction(number[0])).denominator == 1:
+            return str(value)
+    return number[0]
 
 
 def _quoted(argument: str, sweeping: bool) -> str:
@@ -79,8 +103,11 @@ def _shortened(error: Exception) -> str:
     if match := re.search(r"Could not find '(.*)/(.*)'", lines[0]):
         choices = ", ".join(sorted(path.stem for path in (CONF / match[1]).glob("*.yaml")))
         return f"unknown {match[1]} {match[2]!r}: choose from {choices}"
-    cause = str(error.__cause__ or "").splitlines()[:1] if "Error merging" in lines[0] else []
-    return ": ".join([lines[0], *cause])
+    if (match := re.match(r"Error merging override \+*(.*?)=", lines[0])) and error.__cause__:
+        return in_plain_words(match[1], error.__cause__)
+    if match := re.match(r"Ambiguous value for argument '(.*)'", lines[0]):
+        return f"{match[1]} gives several values: add --multirun to run a job for each"
+    return lines[0]
 
 
 def typed_keys() -> list[str]:

@@ -128,6 +128,7 @@ LEVELS = [
         "errors",
         "paths",
         "limits",
+        "locations",
         "machine",
         "upgrades",
         "storage",

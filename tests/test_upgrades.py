@@ -12,7 +12,8 @@ from support import QUICK, small_problem
 import unfold
 from unfold import checkpoint, config
 from unfold.layers import m_step, vamp_sbl
-from unfold.training.run import run, stored_config
+from unfold.training.resuming import stored_config
+from unfold.training.run import run
 
 STORED = Path(__file__).parent / "checkpoints"
 STOPPED = sorted(STORED.glob("*/stopped/*"))

@@ -14,6 +14,7 @@ from unfold.dictionary import Dictionary
 from unfold.errors import InputError, require
 from unfold.layers.base import Layer
 from unfold.layers.slots import LearnedGains
+from unfold.locations import located, without_folders
 from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
@@ -30,7 +31,7 @@ def save(network: Network, path: Path, **extra: Any) -> None:
     stored = {
         "format": FORMAT,
         "version": VERSION,
-        "config": network.config,
+        "config": without_folders(network.config),
         "setting": setting._asdict() | {"prior": asdict(setting.prior)},
         "matrix": network.A,
         "true_matrix": network.true_A,
@@ -64,7 +65,7 @@ def read(path: str | Path) -> dict[str, Any]:
     require(known, f"{path} has format version {version}, but this unfold reads up to {VERSION}: upgrade unfold")
     with _blamed_on(path):
         stored = upgraded(stored)
-        return stored | {"config": completed(stored["config"])}
+        return stored | {"config": located(completed(stored["config"]), path.parent)}
 
 
 @torch.inference_mode(False)

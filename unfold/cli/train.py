@@ -7,7 +7,8 @@ from omegaconf import DictConfig
 
 from unfold.cli.overrides import launch, resolved, typed_keys
 from unfold.config import TrainConfig, merged
-from unfold.training.run import run, stored_config
+from unfold.training.resuming import stored_config
+from unfold.training.run import run
 
 
 def main() -> None:

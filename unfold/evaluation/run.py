@@ -23,6 +23,7 @@ from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
 from unfold.inputs import pick_device
+from unfold.locations import require_found
 from unfold.machine import plain_arithmetic
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
@@ -67,6 +68,7 @@ def problem_of(network: Network, seed: int, **changes: Any) -> Source:
     """The problem that a network was trained on, with its stored matrices unless `changes` ask for others."""
     old = ProblemConfig(**network.config["problem"])
     new = old.changed(**changes)
+    require_found(new, ["signal_file"])  # the checkpoint holds the matrix and the dictionary
     own: dict[str, Any] = {"earlier": Matrices(old, network.true_A, network.A)}
     if new.signal == OWN_PRIOR:
         require(new.activity == old.activity, "the activity is part of your own prior")

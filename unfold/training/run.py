@@ -1,8 +1,10 @@
 """A training run from its settings to its folder."""
 
+import inspect
+import math
 import os
-import shlex
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,29 +14,34 @@ import torch
 import yaml
 
 from unfold import checkpoint
-from unfold.config import TrainConfig, TrainingConfig, completed, differences, merged, preset, problem_config
-from unfold.dictionary import same_dictionary
+from unfold.config import (
+    ProblemConfig,
+    TrainConfig,
+    TrainingConfig,
+    merged,
+    preset,
+    problem_config,
+)
 from unfold.errors import InputError, require
 from unfold.inputs import chunk_size, pick_device
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Profile
 from unfold.layers.slots import steadied_gradients
 from unfold.limits import require_memory
+from unfold.locations import remember, without_folders
 from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
-from unfold.priors import Prior
 from unfold.problems import seeds
 from unfold.problems.mixture import build_problem
 from unfold.problems.problem import Matrices
-from unfold.problems.source import Source
+from unfold.problems.source import Batch, Source
 from unfold.storage import atomic_write, new_folder, require_unused
+from unfold.training.resuming import hint, require_same_data, state_to_resume
 from unfold.training.stages import Progress, decibels, validation_errors
 from unfold.training.summary import summarise
 
 Model = str | Callable[[], Layer]
-
-MAY_CHANGE_ON_RESUME = ("device", "out", "resume", "training.devices", "training.cuda_graph", "training.compile")
 
 
 def train(
@@ -55,6 +62,7 @@ def train(
     `unfold.Problem`. `options` are the model's (`tied=True`) and the training's (`steps=200`). To `resume` a run,
     repeat its call with `resume=` in place of `out=`.
     """
+    require(isinstance(problem, str | Source), f"problem must be a name or a Problem, not {type(problem).__name__}")
     config, custom = _configured(model, options if layers is None else options | {"layers": layers})
     config.device, config.out, config.resume = device, out and str(out), resume and str(resume)  # type: ignore[assignment]
     if isinstance(problem, str):
@@ -77,7 +85,13 @@ def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Cal
     if isinstance(model, str):
         recipe, custom = preset("model", model), None
     else:
-        require(callable(model) and not isinstance(model, Layer), "model must be a name, or make one of your layers")
+        require(not isinstance(model, Network), "train builds a new network: give a model's name, not a network")
+        require(not isinstance(model, Layer), "train makes a layer for each depth: give its class, not an instance")
+        require(callable(model), f"model must be a name or make one of your layers, unlike {type(model).__name__}")
+        try:
+            inspect.signature(model).bind()
+        except TypeError as error:
+            raise InputError(f"model must make a layer without arguments, but is {error}") from None
         name = getattr(model, "__qualname__", type(model).__name__)
         recipe, custom = {"model": {"name": CUSTOM, "tied": False, "layer": name}}, model
     depth = {"layers": options.pop("layers")} if "layers" in options else {}
@@ -87,12 +101,6 @@ def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Cal
     return merged(TrainConfig, recipe, {"model": options, "training": training}, depth), custom
 
 
-def stored_config(folder: str | Path) -> TrainConfig:
-    path = Path(folder).expanduser() / checkpoint.CONFIG_FILE
-    require(path.is_file(), f"there is no run to resume in {folder}")
-    return merged(TrainConfig, completed(yaml.safe_load(path.read_text(encoding="utf-8"))))
-
-
 @torch.inference_mode(False)
 @plain_arithmetic()
 def run(
@@ -100,88 +108,83 @@ def run(
 ) -> Network:
     """Check everything first; then make the folder, or take up the one to resume, and train."""
     config.check()
-    rank = int(os.environ.get("LOCAL_RANK", 0)) if config.training.devices > 1 else 0  # DDP starts the program again
-    device = pick_device(config.device)
-    if device.type == "cuda" and config.training.devices > 1:
-        pick_device(f"cuda:{config.training.devices - 1}")
-        device = pick_device(f"cuda:{rank}")
+    devices = _devices(config)
+    rank = int(os.environ.get("LOCAL_RANK", 0)) if len(devices) > 1 else 0  # DDP starts the program again
+    device = devices[rank]
     settings = asdict(replace(config, out=None, resume=None))
-    state = _state_to_resume(config, settings)
+    state = state_to_resume(config, settings)
     if rank == 0 and config.resume is None:
         require_unused(config.out)
 
     sizes = config.problem
     if problem is None and not (sizes.shape or sizes.matrix_file or sizes.signal_file or sizes.dictionary_file):
-        _require_room(config, Setting.plain(sizes.m, sizes.n, not sizes.redraw), custom, device)  # before drawing A
-    earlier = Matrices(config.problem, state.get("true_matrix"), state.get("matrix"))
+        plain = Setting.plain(sizes.m, sizes.n, not sizes.redraw)._replace(snapshots=sizes.snapshots)
+        _require_room(config, plain, custom, device)  # before drawing anything
+    earlier = None
+    if state:
+        earlier = Matrices(ProblemConfig(**state["config"]["problem"]), state["true_matrix"], state["matrix"])
     problem = problem or build_problem(config.problem, config.seed, earlier=earlier)
     if state:
-        _require_same_data(state, problem)
+        require_same_data(state, problem)
     network = _build_network(config, settings, problem, custom, device)
-    setting, layer = problem.setting, network.layer(0)
-    cost = 8 * setting.snapshots * (layer.workspace(setting.M, setting.N) + 2 * config.layers * setting.N)
-    size = chunk_size(cost, device, "one validation vector")
-    require_memory(16 * config.training.validation_size * setting.snapshots * setting.N, "the validation set", device)
-    validation = list(problem.batches(seeds.VALIDATION, config.training.validation_size, size, device))
+    validation = _validation_set(problem, network, config.training.validation_size)
+    untrained_db = decibels(validation_errors(network, validation, network.depth))
+    progress = Progress(**state.get("progress", {}) | {"untrained_db": untrained_db})
     if state:
         checkpoint.restore(network, state)
-        progress = Progress(**state["progress"])
-    else:
-        progress = Progress(decibels(validation_errors(network, validation, network.depth)))
 
     folder = Path(config.resume or "").expanduser()
     if config.resume is None and rank == 0:
         folder = new_folder(config.out, "checkpoints", config.model["name"])
         with atomic_write(folder / checkpoint.CONFIG_FILE) as file:
-            file.write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+            file.write(yaml.safe_dump(without_folders(settings), sort_keys=False, allow_unicode=True).encode())
+    if rank == 0:
+        remember(settings, folder)
     finished = (folder / checkpoint.MODEL_FILE).exists()
     try:
-        from unfold.training.loop import Stagewise, fit  # Lightning takes seconds to import; bad input should not wait
+        with warnings.catch_warnings():  # Lightning adds filters as it is imported
+            from unfold.training.loop import Stagewise, fit  # which takes seconds; bad input should not wait
 
         with steadied_gradients(network):
-            fit(Stagewise(network, problem, config.training, progress, validation, folder, quiet), device)
+            fit(Stagewise(network, problem, config.training, progress, validation, folder, quiet), devices)
         network.to(device).eval().requires_grad_(False)
         if rank == 0:
+            trained_db = decibels(validation_errors(network, validation, network.depth))
+            diverged = f"the network diverges on this problem, so no model was saved in {folder}"
+            require(trained_db[-1] < math.inf, f"{diverged}: try fewer layers, another model or a lower training.lr")
             if not finished:
                 checkpoint.save(network, folder / checkpoint.MODEL_FILE)
-            summarise(network, validation, progress, None if finished else folder, quiet)
+            summarise(network, validation, trained_db, progress, None if finished else folder, quiet)
     except (SystemExit, KeyboardInterrupt, OSError):
         if rank == 0:
-            print(f"\nStopped. To go on, run again with {shlex.quote(f'resume={folder}')}", file=sys.stderr)
+            print(f"\nStopped. To go on, run again with {hint(folder)}", file=sys.stderr)
         raise
     if rank == 0 and not quiet:
         print(f"Checkpoint: {folder / checkpoint.MODEL_FILE}")
     return network.cpu()
 
 
-def _state_to_resume(config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
-    """The stopped run's state; empty for a new run, or one that was stopped before its first round ended."""
-    if config.resume is None:
-        return {}
-    folder = Path(config.resume).expanduser()
-    same_folder = config.out is None or Path(config.out).expanduser().resolve() == folder.resolve()
-    require(same_folder, "a resumed run stays in its own folder: leave out= away")
-    path = folder / checkpoint.STATE_FILE
-    state = checkpoint.read(path) if path.exists() else {}
-    require(state or not (folder / checkpoint.MODEL_FILE).exists(), f"the run in {folder} has already finished")
-    before = state["config"] if state else asdict(stored_config(folder))
-    changes = [line for line in differences(before, settings) if line.split()[0] not in MAY_CHANGE_ON_RESUME]
-    if changes:
-        raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changes[:4])}")
-    return state
+def _devices(config: TrainConfig) -> list[torch.device]:
+    """One for each rank. GPUs are taken in order, from the named one on."""
+    first, count = pick_device(config.device), config.training.devices
+    if count > 1:
+        in_script = hasattr(sys.modules["__main__"], "__file__") and not (hasattr(sys, "ps1") or sys.flags.interactive)
+        require(in_script, "several devices need a script, which each rank runs again: in a notebook, use devices=1")
+    if first.type == "cpu" or count == 1:
+        return [first] * count
+    start = first.index if ":" in str(config.device) else 0
+    return [pick_device(f"cuda:{start + rank}") for rank in range(count)]
 
 
-def _require_same_data(state: dict[str, Any], problem: Source) -> None:
-    """What the settings cannot tell: arrays and priors given in Python, and the contents of files."""
-    before, now = state["setting"], problem.setting
-    same = {
-        "the example signals have": before["fingerprint"] == now.fingerprint,
-        "the matrix has": problem.true_A is None or torch.equal(problem.true_A, state["true_matrix"]),
-        "the dictionary has": same_dictionary(state["dictionary"], problem.dictionary and problem.dictionary.factors),
-        "the prior has": not problem.sparse or Prior(**before["prior"]) == now.prior,
-    }
-    for what, unchanged in same.items():
-        require(unchanged, f"cannot resume: {what} changed since the run began")
+def _validation_set(problem: Source, network: Network, count: int) -> list[Batch]:
+    """Without the batches whose signals are all zero, which have no NMSE."""
+    setting, device = problem.setting, network.device
+    numbers = network.layer(0).workspace(setting.M, setting.N) + 2 * network.depth * setting.N
+    size = chunk_size(8 * setting.snapshots * numbers, device, "one validation vector")
+    require_memory(16 * count * setting.snapshots * setting.N, "the validation set", device)
+    batches = [batch for batch in problem.batches(seeds.VALIDATION, count, size, device) if batch.signal.any()]
+    require(batches, f"all {count} validation signals are zero: raise problem.activity or training.validation_size")
+    return batches
 
 
 def _require_room(
@@ -196,6 +199,7 @@ def _require_room(
     numbers = config.training.batch_size * setting.snapshots * sketch.workspace(setting.M, setting.N)
     activations = (config.layers + 1) * (numbers * (8 if setting.is_complex else 4) + 4 * weights)
     what = f"training {config.layers} layers of {setting.M}x{setting.N} on batches of {config.training.batch_size}"
+    what += f" with {setting.snapshots:,} snapshots" if setting.snapshots > 1 else ""
     require_memory(4 * 7 * copies * weights + activations + 10**5 * config.layers, what, device)
 
 

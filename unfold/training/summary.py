@@ -14,10 +14,16 @@ from unfold.problems.source import Batch
 from unfold.training.stages import Progress, decibels, validation_errors
 
 
-def summarise(network: Network, validation: list[Batch], progress: Progress, folder: Path | None, quiet: bool) -> None:
+def summarise(
+    network: Network,
+    validation: list[Batch],
+    trained_db: list[float],
+    progress: Progress,
+    folder: Path | None,
+    quiet: bool,
+) -> None:
     classical = baselines(network.config["model"])[0]
     solver = untrained(classical, network.setting, True, network.depth).network.to(network.device)
-    trained_db = decibels(validation_errors(network, validation, network.depth))
     curves = {
         "trained": trained_db,
         "untrained": progress.untrained_db,

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -7,8 +8,15 @@ import torch
 from support import QUICK, small_problem
 
 import unfold
-from unfold.evaluation import run
-from unfold.evaluation.metrics import RatioTally
+from unfold.evaluation import figures, monte_carlo, run
+from unfold.evaluation.metrics import Interval, RatioTally
+
+BRIEFLY = {key: value for key, value in QUICK.items() if key != "quiet"}
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(run, "draw_report", lambda *given: None)
 
 
 def test_intervals_cover_the_truth_nineteen_times_in_twenty():
@@ -17,6 +25,60 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
         b = torch.rand(2000, 200, generator=generator, dtype=torch.float64)
         tally.add(0.2 * b * torch.rand(b.shape, generator=generator), b)
     assert np.mean([low < -10 < high for _, low, high in tally.intervals("db")]) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize("activity", [0.1, 1.0], ids=["rare failures", "no failures"])
+def test_intervals_on_a_hundred_examples_hold_the_truth(activity, no_figures):
+    rng = np.random.default_rng(0)
+    A, method = rng.normal(size=(12, 20)) / 12**0.5, {"method": "vamp", "iterations": 8, "every": 8}
+
+    def signals(count, generator=None):
+        return rng.normal(size=(count, 20)) * (rng.random((count, 20)) < activity)
+
+    def nmse(source, trials):
+        problem = unfold.Problem(A=A, signals=source, signal_axis=0, noise_var=1e-3)
+        return unfold.evaluate(None, problem, [method], trials=trials, quiet=True).summary[0]
+
+    truth, rows = nmse(signals, 20000)["value"], [nmse(signals(100), 100) for _ in range(40)]
+    assert np.mean([row["low"] < truth < row["high"] for row in rows]) >= 0.85
+    assert np.median([row["high"] - row["low"] for row in rows]) < (3 if activity == 1 else 15)
+
+
+def test_more_noise_draws_do_not_narrow_an_interval_over_examples(no_figures, capsys):
+    problem = small_problem(signals=np.random.default_rng(0).normal(size=(100, 20)), metrics=["nmse_db", "success"])
+    few, many = (unfold.evaluate(None, problem, "lmmse", trials=trials) for trials in (100, 4000))
+    for table in ("summary", "paired"):
+        narrow, wide = (getattr(report, table)[0] for report in (many, few))
+        assert narrow["high"] - narrow["low"] > 0.7 * (wide["high"] - wide["low"])
+    assert many.summary[1]["high"] == 3 / 20 and "interval over 20 held-out examples" in capsys.readouterr().out
+    one = unfold.evaluate(None, problem.changed(test_examples=1), "lmmse", trials=9).summary[0]
+    assert (one["low"], one["high"]) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("settings", [{"name": "mixture"}, {"mismatch": 0.3, "mismatch_redraw": True}])
+def test_vectors_that_share_a_drawn_matrix_count_as_one(settings, no_figures, capsys):
+    unfold.evaluate(None, unfold.Problem(settings.pop("name", "ternary"), m=12, n=20, **settings), "lmmse", trials=60)
+    assert "interval over 30 matrices" in capsys.readouterr().out
+
+
+def test_a_band_from_zero_reaches_the_bottom_of_a_logarithmic_plot():
+    record = monte_carlo.Record(run.Recover("recover"), small_problem())
+    figure, (axes,) = figures._panels(1)
+    figures._band(axes, [1, 2, 3], [Interval(0.1, 0.05, 0.2), Interval(1e-3, 0, 1e-2), Interval(0, 0, 1e-3)], 0, record)
+    figures._finish(axes, "iteration", "ser")
+    figure.draw_without_rendering()
+    corners = axes.transData.transform(axes.collections[0].get_paths()[0].vertices)
+    assert np.isfinite(corners).all() and corners[:, 1].min() < axes.bbox.y0
+    assert axes.get_ylim()[0] > 1e-4 and np.isnan(axes.lines[0].get_ydata()[-1])
+
+
+def test_batches_shrink_to_the_free_memory(monkeypatch):
+    problem, sizes = unfold.Problem(redraw=True), []
+    for free in (80 * 2**30, 2**30):
+        monkeypatch.setattr(monte_carlo, "available_memory", lambda device, free=free: free)
+        monkeypatch.setattr(monte_carlo, "require_memory", lambda *given: None)
+        sizes.append(monte_carlo.batch_size(problem, 30, 10**6, torch.device("cuda")))
+    assert sizes[0] > 10000 and 2**26 < sizes[1] * 4 * 2 * 150 * 250 < 2**29
 
 
 def test_the_bounds_and_vamp_have_their_known_values(device):
@@ -50,11 +112,43 @@ def test_symbol_errors_follow_the_papers_curves_and_stop_the_run(device):
 
 
 def test_a_sweep_adds_its_column_and_trains_what_it_needs():
-    methods = ["uamp_sbl", {"model": "vamp_sbl", "layers": 3, **{k: v for k, v in QUICK.items() if k != "quiet"}}]
+    methods = ["uamp_sbl", {"model": "vamp_sbl", "layers": 3, **BRIEFLY}]
     report = unfold.evaluate(None, small_problem(), methods, trials=50, sweep={"snr_db": [10, 40]}, quiet=True)
     assert report.value("oracle", snr_db=10) - report.value("oracle", snr_db=40) == pytest.approx(29, abs=2)
     assert (report.folder / "results.csv").read_text().splitlines()[0].endswith("trials,snr_db")
     assert len(list(report.folder.glob("networks/*/vamp_sbl/model.ckpt"))) == 2
+
+
+def test_a_sweep_trains_rivals_where_the_checkpoint_was_trained(no_figures, capsys):
+    network = unfold.train("vamp_sbl", small_problem(), layers=3, **QUICK)
+    twin = {"model": "vamp_sbl", "layers": 3, **BRIEFLY}
+    report = unfold.evaluate(network, small_problem(snr_db=5), [twin], trials=50, sweep={"snr_db": [0, 40]})
+    for snr_db in (0, 40):
+        assert report.value("vamp_sbl", snr_db=snr_db) == report.value("checkpoint", snr_db=snr_db)
+    printed = capsys.readouterr().out
+    assert "Trained at snr_db=20.0: checkpoint, vamp_sbl." in printed and "loses" not in printed
+
+
+def test_a_rival_that_must_be_trained_again_is_not_said_to_win(no_figures, capsys):
+    network = unfold.train("vamp_sbl", small_problem(), layers=1, **QUICK)
+    rival = {"model": "lamp_sbl", "layers": 6, **BRIEFLY}
+    report = unfold.evaluate(network, methods=[rival], bounds=[], trials=200, sweep={"m": [18]})
+    assert [row["trained"] for row in report.summary] == ["at m=12", "on this problem"]
+    printed = capsys.readouterr().out
+    assert "lamp_sbl does better, but only it is trained on this problem" in printed and "loses" not in printed
+
+
+def test_a_network_loses_only_to_what_is_told_no_more(no_figures, capsys):
+    network = unfold.train("lamp_sbl", unfold.Problem(m=40, n=60), layers=2, **QUICK)
+    report = unfold.evaluate(network, trials=100, iterations=15)
+    told = {row["method"]: row["told"] for row in report.summary}
+    assert (told["checkpoint"], told["vamp_self_tuned"], told["vamp"]) == ("", "", "prior noise")
+    printed = capsys.readouterr().out
+    assert "Told the true prior and noise: vamp." in printed and "prior, noise and support: oracle." in printed
+    assert "vamp does better, but only it is told the true prior and noise" in printed
+    assert "loses to vamp:" not in printed and re.search("loses to vamp_self_tuned: .* after 2, against", printed)
+    unfold.evaluate(unfold.train("lvamp", unfold.Problem(m=40, n=60), layers=1, **QUICK), trials=100)
+    assert "loses to vamp:" in capsys.readouterr().out
 
 
 def test_a_report_on_own_signals_admits_a_loss_to_lmmse(capsys):
@@ -98,6 +192,39 @@ def test_examples_that_were_trained_on_are_never_tested_on():
     np.save("X.npy", examples[::-1])
     with pytest.raises(unfold.InputError, match="has changed since training"):
         unfold.evaluate(network)
+
+
+def test_training_examples_are_recognised_in_another_file(no_figures):
+    rng = np.random.default_rng(0)
+    examples, fresh = rng.normal(size=(2, 60, 20))
+    examples[0] = fresh[-1] = 0
+    unfold.train("vamp_sbl", small_problem(signals=examples), layers=1, out="run", **QUICK)
+    np.savetxt("rounded.csv", rng.permutation(examples), "%.6g")
+    for signals in ({"signal_file": "rounded.csv"}, {"signals": np.vstack([fresh, examples[5]]).astype("f4")}):
+        with pytest.raises(unfold.InputError, match=r"trained or validated on \d+ of the 12 test examples"):
+            unfold.evaluate("run", small_problem(**signals))
+    for signals in (fresh, np.vstack([fresh[:48], examples[48:]])):
+        assert unfold.evaluate("run", small_problem(signals=signals), [], trials=9, quiet=True).value("checkpoint") < 3
+
+
+def test_signals_that_repeat_by_nature_are_no_leak(no_figures):
+    old, new = np.eye(20)[np.random.default_rng(0).integers(20, size=(2, 100))]
+    network = unfold.train("vamp_sbl", small_problem(signals=old), layers=1, **QUICK)
+    assert unfold.evaluate(network, small_problem(signals=new), [], trials=40, quiet=True).value("checkpoint") < 0
+
+
+def test_a_table_that_is_open_elsewhere_does_not_end_a_sweep(no_figures, monkeypatch, capsys):
+    replace = Path.replace
+
+    def as_on_windows(path, target):
+        if target.name == "results.csv" and target.exists():
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    unfold.evaluate(None, small_problem(), "lmmse", trials=9, sweep={"snr_db": [10, 20, 30]}, out="out", quiet=True)
+    assert {line[-4:] for line in Path("out/results-2.csv").read_text().splitlines()[1:]} == {"10.0", "20.0", "30.0"}
+    assert "newest rows are in results-2.csv" in capsys.readouterr().err
 
 
 def test_a_stopped_sweep_keeps_its_finished_points(monkeypatch):

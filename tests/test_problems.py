@@ -120,6 +120,24 @@ def test_settings_that_an_own_matrix_would_ignore_are_refused(changes):
             unfold.Problem("ternary", m=4, n=6, **matrix).changed(**changes)
 
 
+def test_the_mixture_is_a_problem_like_the_others():
+    batches = list(unfold.Problem("mixture", seed=1, m=20, n=40).batches("test", 40, 8))
+    assert len({batch.true_A.shape for batch in batches}) > 2
+    for own in ({"A": np.eye(4)}, {"D": np.eye(4)}, {"signals": np.eye(9)}, {"prior": unfold.ternary(0.1)}):
+        with pytest.raises(unfold.InputError, match=f"mixture .* takes no {next(iter(own))}"):
+            unfold.Problem("mixture", **own)
+
+
+def test_a_dictionary_is_copied_from_wherever_it_is(device):
+    D = torch.eye(20, device=device, requires_grad=True)
+    problem = small_problem(D=D, A=torch.ones(12, 20, device=device))
+    with torch.no_grad():
+        D.zero_()
+    for each in (problem, problem.changed(snr_db=5)):
+        batch = draw(each, 9)
+        assert torch.equal(batch.signal, batch.x) and not batch.signal.requires_grad
+
+
 def test_numpy_numbers_are_settings_like_any_other():
     problem = unfold.Problem(seed=np.int64(1), m=np.int32(12), shape=np.array([4, 5]), snr_db=np.float32(10))
     unfold.train("vamp_sbl", problem, layers=np.int64(2), hidden=np.int64(2), out="run", **QUICK)

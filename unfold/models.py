@@ -43,6 +43,7 @@ class Setting(NamedTuple):
     separated: bool = False  # whether non-zeros are never neighbours
     fingerprint: str = ""  # of the user's examples
     test_examples: int = 0  # of those, the last so many were never trained or validated on
+    trained_on: str = ""  # a digest of each of the others, to know them in another file
 
     @classmethod
     def plain(cls, M: int, N: int, fixed_matrix: bool) -> "Setting":

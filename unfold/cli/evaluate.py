@@ -8,7 +8,7 @@ from unfold.checkpoint import load, newest_run
 from unfold.cli.overrides import launch, problem_changes, resolved, typed_keys
 from unfold.config import EvaluateConfig
 from unfold.evaluation.run import problem_of, run
-from unfold.problems.mixture import build_problem
+from unfold.problems.problem import Problem
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def task(composed: DictConfig) -> None:
         config.checkpoint = str(newest_run())
         print(f"Evaluating the newest run, {config.checkpoint}")
     if config.checkpoint is None:
-        run(config, build_problem(config.problem, config.seed), None)
+        run(config, Problem(config.problem, config.seed), None)
         return
     network = load(config.checkpoint)
     whole_problem = {"problem", "experiment"} & set(typed_keys())

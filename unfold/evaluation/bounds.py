@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from unfold.algebra import energy, times, wide
-from unfold.evaluation.contenders import Contender, Estimate, estimate_from
+from unfold.evaluation.contenders import Contender, Estimate, Knowledge, estimate_from
 from unfold.layers import gaussian
 from unfold.matrix import Matrix
 from unfold.priors import Prior
@@ -22,6 +22,9 @@ class Oracle(Contender):
 
     def workspace(self, M: int, N: int) -> int:
         return 2 * gaussian.workspace(M, min(N, round(2 * self.prior.activity * N) + 8))
+
+    def knowledge(self, problem: Source) -> Knowledge:
+        return Knowledge(("prior", "noise", "support"))
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         assert batch.x is not None

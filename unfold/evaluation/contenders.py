@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unfold import pretrained
 from unfold.checkpoint import load
+from unfold.config import SweepConfig
 from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.layers.seq_vampire import SequentialVampire
@@ -16,9 +17,10 @@ from unfold.methods import solver
 from unfold.models import Setting
 from unfold.network import Network
 from unfold.paths import PRETRAINED
-from unfold.problems.source import Batch
+from unfold.problems.source import Batch, Source
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
+HERE = "on this problem"
 TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")
 # Enough for each method to reach its best on ordinary problems.
 ITERATIONS = {"amp_sbl": 60, "save_sbl": 40, "uamp_sbl": 100, "em_sbl": 30, "mackay_sbl": 20, "vamp": 30, "amp": 40}
@@ -28,6 +30,13 @@ ITERATIONS |= {"ep": 10, "vampire": 10, "seq_vampire": 10, "ista": 1000, "fista"
 class Estimate(NamedTuple):
     signal: Tensor
     x: Tensor | None  # its coefficients, if the method has them
+
+
+class Knowledge(NamedTuple):
+    """What a method has beside y and A."""
+
+    told: tuple[str, ...] = ()  # true facts, of "prior", "noise", "count" (of the non-zeros) and "support"
+    trained: str = ""  # HERE, or how its training differed from this problem
 
 
 class Contender:
@@ -41,6 +50,9 @@ class Contender:
 
     def workspace(self, M: int, N: int) -> int:
         return Layer().workspace(M, N)
+
+    def knowledge(self, problem: Source) -> Knowledge:
+        return Knowledge()
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         raise NotImplementedError
@@ -60,6 +72,18 @@ class Layers(Contender):
     def workspace(self, M: int, N: int) -> int:
         return self.network.layer(0).workspace(M, N)
 
+    def knowledge(self, problem: Source) -> Knowledge:
+        def holds(name: str, truth: object) -> bool:
+            parts = self.network.layer(0).modules()
+            return problem.sparse and truth is not None and any(vars(part).get(name) == truth for part in parts)
+
+        told = {
+            "prior": holds("prior", problem.setting.prior),
+            "noise": self.network.layer(0).needs_noise_var,
+            "count": holds("count", problem.setting.non_zeros),
+        }
+        return Knowledge(tuple(fact for fact in told if told[fact]), _training_of(self.network, problem))
+
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         measurement, read = batch.seen_by(self.network.layer(0)), set(self.read)
         for layer, state in enumerate(self.network.states(measurement, self.depth), 1):
@@ -75,6 +99,17 @@ class Recover(Contender):
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         yield estimate_from(pretrained.solve(batch.measurement, None).x, batch)
+
+
+def _training_of(network: Network, problem: Source) -> str:
+    if "problem" not in network.config:
+        return ""
+    old, new = network.config["problem"], vars(problem.config)
+    signals = network.setting.fingerprint or old["signal"], problem.setting.fingerprint or new["signal"]
+    if signals[0] != signals[1] or (old["name"] == "mixture") != (new["name"] == "mixture"):
+        return "on other signals"
+    changes = [f"{key}={old[key]}" for key in vars(SweepConfig()) if old[key] != new[key]]
+    return f"at {' '.join(changes)}" if changes else HERE
 
 
 def estimate_from(x: Tensor, batch: Batch) -> Estimate:

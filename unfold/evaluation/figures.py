@@ -166,7 +166,9 @@ def _finish(axes: Axes, xlabel: str, metric: str, whole_numbers: bool = True) ->
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
     if metric in ("ser", "miss") and (values > 0).any():
-        axes.set_yscale("log", nonpositive="mask")
+        axes.set_yscale("log", nonpositive="clip")  # a band that starts at 0 reaches the bottom edge
+        for line in axes.lines:  # and a rate of 0 has no point
+            line.set_ydata(np.ma.masked_less_equal(np.asarray(line.get_ydata(), float), 0).filled(np.nan))
     elif metric == "nmse_db" and values.max() > CEILING_DB > values.min() > -math.inf:
         axes.set_ylim(values.min() - 1, CEILING_DB)
     axes.grid(alpha=0.3, which="both")

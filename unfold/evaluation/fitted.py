@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unfold.algebra import abs2, wide
 from unfold.dictionary import Dictionary
-from unfold.evaluation.contenders import Contender, Estimate
+from unfold.evaluation.contenders import HERE, Contender, Estimate, Knowledge
 from unfold.problems import seeds
 from unfold.problems.source import Batch, Source
 
@@ -39,6 +39,10 @@ class FittedLmmse(Contender):
 
     def _apply(self, batch: Batch, mean: Tensor, gain: Tensor) -> Tensor:
         return (mean + (wide(batch.measurement.y) - self.A @ mean) @ gain.mT).to(batch.signal.dtype)
+
+    def knowledge(self, problem: Source) -> Knowledge:
+        """Like a network, it takes the noise level from the problem that it is fitted to."""
+        return Knowledge(trained=HERE)
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         yield Estimate(self._apply(batch, self.mean, self.gain), None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from unfold.algebra import abs2, energy, wide
@@ -81,32 +82,72 @@ def check_metrics(metrics: list[str], problem: Source) -> None:
 
 
 class RatioTally:
-    """sum(a) / sum(b) at each iteration, with the delta method's interval."""
+    """sum(a) / sum(b) at each iteration, with a 95% interval from Student's t.
+
+    Its variance is the delta method's over independent trials. Trials that share an example or a matrix are not
+    independent: they form a cluster, and the variance is then the jackknife's over the clusters.
+
+    A few rare failures often make most of the error, and a small test set may hold none, which no variance can show.
+    So a ratio in dB also allows for three more clusters as bad as the `worst` that is known: the rule of three.
+    """
+
+    CLUSTERS = 1000  # further ones are merged with these, which keeps the interval valid
 
     def __init__(self) -> None:
         self.sums: Tensor = torch.zeros(())
         self.trials = 0
+        self.by_cluster: Tensor | None = None  # a, b and the number of trials, as (3, iterations, CLUSTERS)
+        self.worst: Tensor = torch.zeros(())  # a for one trial, at each iteration
 
-    def add(self, a: Tensor, b: Tensor) -> None:
-        """Both are (iterations, trials)."""
+    def add(self, a: Tensor, b: Tensor, clusters: Tensor | None = None) -> None:
+        """Both are (iterations, trials), and `clusters` is (trials,)."""
         self.sums = self.sums + torch.stack([a, b, a * a, a * b, b * b]).sum(-1).cpu()
         self.trials += a.shape[-1]
+        if clusters is not None:
+            if self.by_cluster is None:
+                self.by_cluster = torch.zeros(3, len(a), self.CLUSTERS, dtype=a.dtype)
+            self.by_cluster.index_add_(2, clusters.cpu() % self.CLUSTERS, torch.stack([a, b, torch.ones_like(a)]).cpu())
+
+    @property
+    def clusters(self) -> int:
+        return 0 if self.by_cluster is None else int(self.by_cluster[2, 0].count_nonzero())
+
+    def worst_cluster(self) -> Tensor:
+        assert self.by_cluster is not None
+        a, _, trials = self.by_cluster
+        return (a / trials.clamp_min(1)).amax(-1)
 
     def intervals(self, kind: str) -> list[Interval]:
         """`kind` is "db", "rate" (within 0 and 1) or "difference"."""
         a, b, aa, ab, bb = self.sums
-        ratio = a / b
-        spread = (aa - 2 * ratio * ab + ratio**2 * bb).clamp_min(0) * self.trials / max(self.trials - 1, 1)
-        margin = Z * spread.sqrt() / b
+        ratio, count, chances = a / b, self.trials, b
+        variance = (aa - 2 * ratio * ab + ratio**2 * bb).clamp_min(0) * count / max(count - 1, 1) / b**2
+        if self.by_cluster is not None:
+            own_a, own_b, _ = self.by_cluster[..., self.by_cluster[2, 0] > 0]
+            count = chances = self.clusters
+            without = (a[:, None] - own_a) / (b[:, None] - own_b)
+            variance = (count - 1) * without.var(-1, correction=0)
+        margin = float(stdtrit(max(count - 1, 1), 0.975)) * variance.sqrt()
+        if count < 2 or self.by_cluster is not None:  # all the energy may lie in one cluster
+            margin = torch.where(a.isfinite() & b.isfinite() & (margin.isnan() | (count < 2)), math.inf, margin)
         if kind == "db":
-            value, margin = 10 * ratio.log10(), (10 / math.log(10) * margin / ratio).nan_to_num(0.0)
-            bounds = [value, value - margin, value + margin]
+            value, margin = 10 * ratio.log10(), (10 / math.log(10) * margin / ratio).nan_to_num(0.0, math.inf)
+            unseen = 10 * (1 + 3 * self.worst * self.trials / count / a).log10().nan_to_num(0.0, math.inf)
+            bounds = [value, value - margin, value + torch.maximum(margin, unseen)]
         elif kind == "rate":
-            margin = torch.where((ratio == 0) | (ratio == 1), 3 / b, margin)  # no event seen: the rule of three
-            bounds = [ratio, (ratio - margin).clamp_min(0), (ratio + margin).clamp_max(1)]
+            bounds = [ratio, *_wilson(ratio, margin, chances)]
         else:
             bounds = [ratio, ratio - margin, ratio + margin]
         return [Interval(*row) for row in torch.stack(bounds, -1).tolist()]
+
+
+def _wilson(rate: Tensor, margin: Tensor, chances: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Wilson's interval, for as many trials as would give this normal margin. With no event, the rule of three."""
+    pull = margin**2 / (rate * (1 - rate))
+    centre, half = (rate + pull / 2) / (1 + pull), (margin**2 + pull**2 / 4).sqrt() / (1 + pull)
+    no_event = (rate == 0) | (rate == 1)
+    centre, half = torch.where(no_event, rate, centre), torch.where(no_event, 3 / chances, half)
+    return (centre - half).nan_to_num(0.0).clamp_min(0), (centre + half).nan_to_num(1.0).clamp_max(1)
 
 
 class DetectionTally:

@@ -10,9 +10,11 @@ from tqdm import tqdm
 from unfold.evaluation.contenders import Contender
 from unfold.evaluation.metrics import HIGHER_IS_BETTER, MISS, RATIOS, DetectionTally, Interval, RatioTally, Scores
 from unfold.inputs import chunk_size
+from unfold.limits import available_memory, require_memory
 from unfold.problems.source import Batch, Source
 
 DIVERGED = 100  # times the signals' mean energy, as a squared error
+MATRICES = 30  # the fewest batches, where each has a matrix of its own
 
 
 class Record:
@@ -22,9 +24,9 @@ class Record:
         self.contender, self.setting, self.metrics = contender, problem.setting, problem.config.metrics
         count = len(contender.iterations)
         self.ratios: dict[str, RatioTally] = defaultdict(RatioTally)
-        self.paired: dict[tuple[str, bool], RatioTally] = defaultdict(
-            RatioTally
-        )  # by metric and "at the same iteration"
+        self.paired: dict[tuple[str, bool], RatioTally] = defaultdict(RatioTally)  # by metric and "same iteration"
+        self.against_first = RatioTally()  # by the first metric, against the first contender's last iteration
+        self.knowledge = contender.knowledge(problem)
         self.detection = DetectionTally(count) if MISS in self.metrics else None
         self.diverged, self.seconds = torch.zeros(count, dtype=torch.long), torch.zeros(count, dtype=torch.float64)
         self.trials = 0
@@ -32,7 +34,7 @@ class Record:
         self.first_signal = torch.zeros(0)  # with its estimates, to draw as an example
         self.first_estimates: list[Tensor] = []
 
-    def add(self, batch: Batch) -> dict[str, Scores]:
+    def add(self, batch: Batch, clusters: Tensor | None) -> dict[str, Scores]:
         """Run on `batch`, and return the scores of each metric as (iterations, trials)."""
         y, N = batch.measurement.y, batch.measurement.matrix.N
         own_matrix = 0 if batch.measurement.matrix.shared else 6 * y.shape[-1] * N  # its copies and factors
@@ -42,7 +44,7 @@ class Record:
         scores = {}
         for metric in parts[0]:
             a, b = torch.cat([part[metric] for part in parts], -1)
-            self.ratios[metric].add(a, b)
+            self.ratios[metric].add(a, b, clusters)
             scores[metric] = a, b
         error, power = scores["nmse_db"]
         self.diverged += (error > DIVERGED * power.mean()).sum(-1).cpu()
@@ -64,13 +66,14 @@ class Record:
             started = _now(batch)
         return {metric: torch.stack(rows, 1) for metric, rows in scores.items()}
 
-    def compare(self, scores: dict[str, Scores], reference: "Record", reference_scores: dict[str, Scores]) -> None:
+    def compare(
+        self, scores: dict[str, Scores], reference: "Record", others: dict[str, Scores], clusters: Tensor | None
+    ) -> None:
         """Tally the differences from `reference` on the same trials: at the same iteration, and at its last."""
         for same in (True, False):
             rows = reference.indices_for(self.contender.iterations, same)
-            for metric, (a, b) in scores.items():
-                other = reference_scores[metric][0][rows]
-                self.paired[metric, same].add(*((a, other) if metric == "nmse_db" else (a - other, b)))
+            for metric in scores:
+                self.paired[metric, same].add(*_paired(metric, scores, others, rows), clusters)
 
     def indices_for(self, iterations: list[int], same: bool) -> list[int]:
         own = {iteration: index for index, iteration in enumerate(self.contender.iterations)}
@@ -101,19 +104,46 @@ def simulate(
     bar: tqdm | None = None,
 ) -> list[Record]:
     """Up to `trials` vectors; fewer once every method has made `errors` symbol errors at its last iteration."""
-    records, setting = [Record(contender, problem) for contender in contenders], problem.setting
-    numbers = setting.N * (16 * setting.snapshots + (0 if setting.fixed_matrix else 2 * setting.M))
-    size = max(1, min(2**16, 2**30 // numbers) if device.type == "cuda" else min(1000, 2**24 // numbers))
-    for batch in problem.batches(stream, trials, size, device):
-        reference_scores = records[reference].add(batch)
-        for record in records:
-            if record is not records[reference]:
-                record.compare(record.add(batch), records[reference], reference_scores)
+    records, metric = [Record(contender, problem) for contender in contenders], problem.config.metrics[0]
+    size = batch_size(problem, sum(len(contender.iterations) for contender in contenders), trials, device)
+    for round, batch in enumerate(problem.batches(stream, trials, size, device)):
+        clusters = batch.example
+        if clusters is None and problem.matrix_per_batch:
+            clusters = torch.full((len(batch.signal),), round)
+        anchors = {index: records[index].add(batch, clusters) for index in {0, reference}}
+        for index, record in enumerate(records):
+            scores = anchors.get(index) or record.add(batch, clusters)
+            if index != reference:
+                record.compare(scores, records[reference], anchors[reference], clusters)
+            if metric != MISS:
+                last = [-1] * len(record.contender.iterations)
+                record.against_first.add(*_paired(metric, scores, anchors[0], last), clusters)
         if bar is not None:
             bar.update(len(batch.signal))
         if errors and all(r.ratios["ser"].sums[0, -1] >= errors for r in records if not r.contender.is_bound):
             break
     return records
+
+
+def batch_size(problem: Source, read_outs: int, trials: int, device: torch.device) -> int:
+    """Vectors to draw at once. The draws depend on it, so it follows the free memory only when that is short."""
+    setting = problem.setting
+    numbers = setting.N * (16 * setting.snapshots + (0 if setting.fixed_matrix else 2 * setting.M))
+    size = min(2**16, 2**30 // numbers) if device.type == "cuda" else min(1000, 2**24 // numbers)
+    if problem.matrix_per_batch:
+        size = min(size, trials // MATRICES)
+    cost = numbers * (8 if setting.is_complex else 4) + 128 * read_outs  # the batch, and its scores
+    require_memory(cost, f"one vector of a {setting.M}x{setting.N} problem", device)
+    free = available_memory(str(device))
+    while size > 1 and min(size, trials) * cost > free // 2:
+        size //= 2
+    return max(size, 1)
+
+
+def _paired(metric: str, scores: dict[str, Scores], others: dict[str, Scores], rows: list[int]) -> Scores:
+    """Scores whose ratio is the difference from those `rows` of the others: for the NMSE, the ratio of the errors."""
+    (a, b), other = scores[metric], others[metric][0][rows]
+    return (a, other) if metric == "nmse_db" else (a - other, b)
 
 
 def _now(batch: Batch) -> float:

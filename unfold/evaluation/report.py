@@ -3,14 +3,17 @@
 import csv
 import io
 import math
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from unfold.evaluation.metrics import HIGHER_IS_BETTER
+from unfold.evaluation.metrics import RatioTally
 from unfold.evaluation.monte_carlo import Record
+from unfold.evaluation.verdicts import losses, number, who_knew_what
 from unfold.storage import atomic_write
 
 Row = dict[str, Any]
@@ -54,12 +57,29 @@ def extend_report(report: Report, point: Point, target_db: float | None) -> None
             writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
-            with atomic_write(report.folder / f"{name}.csv") as file:
-                file.write(text.getvalue().encode())
+            _write_table(report.folder / f"{name}.csv", text.getvalue())
+
+
+def _write_table(path: Path, text: str) -> None:
+    """Windows cannot replace a file that a spreadsheet has open. The rows then go to a numbered one beside it."""
+    spares = [path.with_stem(f"{path.stem}-{k}") for k in range(2, 10)]
+    for target in (path, *spares):
+        try:
+            with atomic_write(target) as file:
+                file.write(text.encode())
+            break
+        except PermissionError:
+            if target == spares[-1]:
+                raise
+    for stale in set(spares) - {target}:
+        with suppress(PermissionError):
+            stale.unlink(missing_ok=True)
+    if target != path:
+        print(f"{path} is open in another program, so its newest rows are in {target.name}.", file=sys.stderr)
 
 
 def _row(method: str, iteration: int, metric: str, interval: tuple[float, ...], trials: int) -> Row:
-    value, low, high = (float(f"{number:.6g}") for number in interval)
+    value, low, high = (float(f"{bound:.6g}") for bound in interval)
     return {
         "method": method,
         "iteration": iteration,
@@ -115,6 +135,7 @@ def _summary(point: Point, target_db: float | None) -> list[Row]:
             cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
             cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / record.trials, 3)
         extra = {"diverged": int(record.diverged.max()), "target_db": target, **cost}
+        extra |= {"told": " ".join(record.knowledge.told), "trained": record.knowledge.trained}
         for metric in record.metrics:
             rows.append(
                 _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], record.trials)
@@ -133,15 +154,16 @@ def terminal_table(point: Point, target_db: float | None) -> str:
     for record in point.records:
         own = [row for row in summary if row["method"] == record.contender.label]
         curve = dict(zip(record.contender.iterations, record.intervals(metrics[0])))
-        cells = [_number(curve[t].value, metrics[0]) if t in curve else None for t in shown]
+        cells = [number(curve[t].value, metrics[0]) if t in curve else None for t in shown]
         cells += [own[0]["iteration"] or None]
-        cells += [
-            f"{_number(r['value'], r['metric'])} +-{_number((r['high'] - r['low']) / 2, r['metric'])}" for r in own
-        ]
+        cells += [_with_interval(row) for row in own]
         multiplications, microseconds = own[0]["multiplications_to_target"], own[0]["microseconds_to_target"]
         costs = [multiplications and f"{multiplications / 1e6:.3g}", microseconds and f"{microseconds:.3g}"]
         table.append([record.contender.label, *cells, own[0]["diverged"], *costs])
     headers = ["method", *map(str, shown), "stop", *metrics, "diverged", "M mult.", "us"]
+    clusters = point.reference.ratios["nmse_db"].clusters
+    kind = "held-out examples" if point.reference.setting.test_examples else "matrices"
+    over = f" over {clusters:,}{' groups of' * (clusters == RatioTally.CLUSTERS)} {kind}" if clusters else ""
     where = "".join(f", {key} = {value:g}" for key, value in point.settings.items())
     return "\n".join(
         [
@@ -153,26 +175,15 @@ def terminal_table(point: Point, target_db: float | None) -> str:
                 disable_numparse=True,
                 colalign=["left"] + ["right"] * (len(headers) - 1),
             ),
-            "A classical solver's stop is chosen on validation data. +- is a 95% interval.",
+            f"A classical solver's stop is chosen on validation data. +- is a 95% interval{over}.",
             f"The last two columns are the cost per vector of reaching {summary[0]['target_db']:g} dB.",
-            *_losses(point, metrics[0]),
+            *who_knew_what(point.records),
+            *losses(point.records),
         ]
     )
 
 
-def _losses(point: Point, metric: str) -> list[str]:
-    """A line for each method that clearly beats the checkpoint."""
-    scores = {r.contender.label: r.intervals(metric)[r.stop] for r in point.records if not r.contender.is_bound}
-    own = scores.pop("checkpoint", None)
-    if own is None:
-        return []
-    higher = metric in HIGHER_IS_BETTER
-    return [
-        f"The network loses to {label}: {metric} {_number(own.value, metric)} against {_number(other.value, metric)}."
-        for label, other in scores.items()
-        if (other.value > own.high if higher else other.value < own.low)
-    ]
-
-
-def _number(value: float, metric: str) -> str:
-    return f"{value:.2f}" if metric == "nmse_db" else f"{value:.3g}"
+def _with_interval(row: Row) -> str:
+    up, down = row["high"] - row["value"], row["value"] - row["low"]
+    value, above, below = (number(part, row["metric"]) for part in (row["value"], up, down))
+    return f"{value} +-{above}" if math.isclose(up, down, rel_tol=0.1) else f"{value} +{above} -{below}"

@@ -12,8 +12,7 @@ import yaml
 from tqdm import tqdm
 
 from unfold.checkpoint import CONFIG_FILE, load
-from unfold.config import EvaluateConfig, ProblemConfig, merged, problem_config
-from unfold.dictionary import same_dictionary
+from unfold.config import EvaluateConfig, merged, problem_config
 from unfold.errors import require, require_choice
 from unfold.evaluation.bounds import Oracle, state_evolution
 from unfold.evaluation.contenders import Contender, Layers, Recover, untrained
@@ -22,16 +21,15 @@ from unfold.evaluation.fitted import FittedLmmse
 from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
+from unfold.evaluation.suitability import as_trained, obstacle, problem_of, require_testable
+from unfold.evaluation.verdicts import CHECKPOINT
 from unfold.inputs import pick_device
-from unfold.locations import require_found
 from unfold.machine import plain_arithmetic
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
 from unfold.network import Network
 from unfold.problems import seeds
-from unfold.problems.given import OWN_PRIOR
-from unfold.problems.mixture import build_problem
-from unfold.problems.problem import Matrices, Problem
+from unfold.problems.problem import Problem
 from unfold.problems.source import Source
 from unfold.storage import new_folder, require_unused
 
@@ -58,28 +56,10 @@ def evaluate(
     if problem is None or isinstance(problem, str):
         named = problem_config(problem or "bernoulli_gaussian")
         if network is None:
-            problem = build_problem(named, config.seed)
+            problem = Problem(named, config.seed)
         else:
             problem = problem_of(network, config.seed, **(asdict(named) if problem else {}))
     return run(config, problem, network, quiet)
-
-
-def problem_of(network: Network, seed: int, **changes: Any) -> Source:
-    """The problem that a network was trained on, with its stored matrices unless `changes` ask for others."""
-    old = ProblemConfig(**network.config["problem"])
-    new = old.changed(**changes)
-    require_found(new, ["signal_file"])  # the checkpoint holds the matrix and the dictionary
-    own: dict[str, Any] = {"earlier": Matrices(old, network.true_A, network.A)}
-    if new.signal == OWN_PRIOR:
-        require(new.activity == old.activity, "the activity is part of your own prior")
-        own["prior"] = network.setting.prior
-    if network.dictionary and old.dictionary is new.dictionary is None and old.dictionary_file == new.dictionary_file:
-        own["D"] = network.dictionary.factors[0]
-    problem = build_problem(new, seed, **own)
-    if old.signal_file is not None and old.signal_file == new.signal_file:
-        unchanged = problem.setting.fingerprint == network.setting.fingerprint
-        require(unchanged, f"{old.signal_file} has changed since training, so its test examples may not be new")
-    return problem
 
 
 @torch.inference_mode(False)
@@ -91,7 +71,7 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
     require(network is not None or config.methods, "there is nothing to evaluate: give a checkpoint or methods")
     check_metrics(problem.config.metrics, problem)
     require(config.errors is None or "ser" in problem.config.metrics, "errors= counts symbol errors, so it needs ser")
-    entries = _entries(config.methods if config.methods is not None else list(baselines(network.config["model"])))  # type: ignore[union-attr]
+    entries = _entries(config.methods if config.methods is not None else _baselines(network, problem))  # type: ignore[arg-type]
     swept = {key: values for key, values in asdict(config.sweep).items() if values}
     require(len(swept) <= 2, "at most two settings can be swept")
     require(not swept or isinstance(problem, Problem), "the mixture has no settings to sweep")
@@ -100,24 +80,29 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
     for each in problems:  # bad input is refused before the folder is made
         _bounds(config, each)
         if network is not None:
-            _require_fit(network, each)
+            require_testable(network, each)
     for entry in entries:
         if "method" in entry:
             _contender(entry, config, problems[0], device, Path())
         else:
-            options = {key: value for key, value in entry.items() if key not in ("model", "label")}
-            _training().require_trainable(entry["model"], problems[0], device, options)
+            _training().require_trainable(entry["model"], problems[0], device, _options(entry))
 
     folder = new_folder(config.out, "reports", problem.config.name)
     settings = asdict(replace(config, problem=problem.config, methods=[entry["label"] for entry in entries]))
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
     points, report = [], Report(folder, [], [], [])
+    rivals, models = {}, [entry for entry in entries if "model" in entry]
+    if network is not None and swept and isinstance(problem, Problem):  # like the checkpoint, they are trained once
+        home = as_trained(problem, network, set(swept)) if models else problem
+        rivals = {entry["label"]: _trained(entry, home, device, folder / "networks") for entry in models}
+    if swept and (network or models) and not quiet:
+        print(_how_networks_are_swept(network is not None, bool(rivals)))
     with tqdm(total=config.trials * len(grid), unit="trial", disable=quiet or None, leave=False) as bar:
         for where, each in zip(grid, problems):
             networks = folder.joinpath("networks", *(f"{key}-{value:g}" for key, value in where.items()))
-            contenders = [_contender(entry, config, each, device, networks) for entry in entries]
+            contenders = [_contender(e, config, each, device, networks, rivals.get(e["label"])) for e in entries]
             if network is not None:
-                contenders.insert(0, Layers("checkpoint", network.on(device), network.depth))
+                contenders.insert(0, Layers(CHECKPOINT, network.on(device), network.depth))
             points.append(_measure(config, each, contenders, where, device, bar))
             extend_report(report, points[-1], config.target_db)
             if not quiet and len(grid) <= 16:
@@ -136,7 +121,7 @@ def _measure(
         contenders.append(FittedLmmse(problem, device))
     if "oracle" in bounds:
         contenders.append(Oracle(problem.setting.prior))
-    reference = int(contenders[0].label == "checkpoint" and len(contenders) > 1)
+    reference = int(contenders[0].label == CHECKPOINT and len(contenders) > 1)
 
     # The validation pass also warms up whatever is computed or compiled once, so that it is not timed.
     validation = simulate(problem, contenders, seeds.VALIDATION, min(config.trials, VALIDATION_SIZE), device)
@@ -144,6 +129,11 @@ def _measure(
     for record, validated in zip(records, validation):
         if record.contender.may_stop_early:
             record.stop = validated.best()
+    if problem.setting.test_examples:  # the other examples show how badly one can fail; they only widen the interval
+        training = simulate(problem, contenders, seeds.CALIBRATION, min(config.trials, VALIDATION_SIZE), device)
+        for splits in zip(records, validation, training):
+            errors = [record.ratios["nmse_db"] for record in splits]
+            errors[0].worst = torch.stack([tally.worst_cluster() for tally in errors]).amax(0)
     length = min(max(contender.iterations[-1] for contender in contenders), 40)
     evolution = state_evolution(problem, length) if "state_evolution" in bounds else []
     return Point(where, records, records[reference], evolution)
@@ -162,6 +152,24 @@ def _bounds(config: EvaluateConfig, problem: Source) -> list[str]:
         require_choice("bound", bound, ("oracle", "state_evolution"))
         require(bound in possible, f"{bound} is not defined for this problem")
     return config.bounds
+
+
+def _baselines(network: Network, problem: Source) -> list[Any]:
+    """The model's own, and VAMP once more without the prior and the noise if the network is not told them."""
+    methods: list[Any] = list(baselines(network.config["model"]))
+    told = Layers(CHECKPOINT, network, network.depth).knowledge(problem).told
+    if "vamp" in methods and problem.sparse and not {"prior", "noise"} <= set(told):
+        methods.append({"method": "vamp", "prior": None, "label": "vamp_self_tuned"})
+    return methods
+
+
+def _how_networks_are_swept(has_checkpoint: bool, has_rivals: bool) -> str:
+    if not has_checkpoint:
+        return "Each model is trained anew at each point of the sweep."
+    others = (
+        " So does each model, trained once like it, unless a point changes a matrix that it has learned." * has_rivals
+    )
+    return f"The checkpoint keeps its weights at every point of the sweep.{others}"
 
 
 def _entries(methods: list[Any]) -> list[dict[str, Any]]:
@@ -185,19 +193,25 @@ def _entries(methods: list[Any]) -> list[dict[str, Any]]:
         plain = isinstance(label, str) and re.fullmatch(r"[^\W_][\w ,.+()=-]*", label)
         require(plain, f"the label {label!r} must start with a letter or digit, and hold only those and ' _,.+()=-'")
         entries.append(entry)
-    labels = [entry["label"] for entry in entries] + ["checkpoint", "oracle", FittedLmmse.label]
+    labels = [entry["label"] for entry in entries] + [CHECKPOINT, "oracle", FittedLmmse.label]
     require(len(set(labels)) == len(labels), f"give each of methods a label of its own, not {', '.join(labels[:-3])}")
     return entries
 
 
 def _contender(
-    entry: dict[str, Any], config: EvaluateConfig, problem: Source, device: torch.device, folder: Path
+    entry: dict[str, Any],
+    config: EvaluateConfig,
+    problem: Source,
+    device: torch.device,
+    folder: Path,
+    network: Network | None = None,
 ) -> Contender:
-    options = dict(entry)
-    label, method, model = options.pop("label"), options.pop("method", None), options.pop("model", None)
-    if model is not None:
-        network = _training().train(model, problem, device=str(device), out=folder / label, quiet=True, **options)
-        return Layers(label, network.to(device), network.depth)
+    """A model is trained into `folder`, unless it has a `network` already that can serve the problem."""
+    label, method, options = entry["label"], entry.get("method", ""), _options(entry)
+    if "model" in entry:
+        if network is None or obstacle(network, problem):
+            network = _trained(entry, problem, device, folder)
+        return Layers(label, network, network.depth)
     if method == "recover":
         require(not options, f"recover takes no options here, but got {', '.join(options)}")
         return Recover(label)
@@ -207,24 +221,16 @@ def _contender(
     return contender
 
 
+def _trained(entry: dict[str, Any], problem: Source, device: torch.device, folder: Path) -> Network:
+    options, out = _options(entry), folder / entry["label"]
+    return _training().train(entry["model"], problem, device=str(device), out=out, quiet=True, **options).to(device)
+
+
+def _options(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if key not in ("method", "model", "label")}
+
+
 def _training() -> ModuleType:
     from unfold.training import run  # training shows its result with this package's figures
 
     return run
-
-
-def _require_fit(network: Network, problem: Source) -> None:
-    old, new = network.setting, problem.setting
-    require(old.is_complex or not new.is_complex, "the network was trained on real data, but this problem is complex")
-    if network.bound_to_matrix:
-        assert network.true_A is not None
-        same = problem.true_A is not None and torch.equal(problem.true_A, network.true_A) and old.N == new.N
-        require(same, "the network's A_t and B_t belong to its own matrix, which these problem settings change")
-        factors = (each.dictionary and each.dictionary.factors for each in (network, problem))
-        require(same_dictionary(*factors), "the network's A_t and B_t belong to its own dictionary")
-    seen = old.fingerprint == new.fingerprint and new.test_examples > old.test_examples
-    require(not seen, f"only the last {old.test_examples} examples were held out for testing, not {new.test_examples}")
-    require(
-        not network.bound_to_grid or old.grid == new.grid,
-        f"the network's M-step is for a {old.grid} grid, not {new.grid}",
-    )

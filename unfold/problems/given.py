@@ -35,7 +35,7 @@ def matrix_from(source: Any, name: str) -> Tensor | None:
     matrix = as_tensor(read_array(source) if isinstance(source, str | Path) else source, name)
     require(matrix.dim() == 2 and matrix.numel(), f"{name} must have two axes, but it is {tuple(matrix.shape)}")
     require_finite(matrix, name)
-    return matrix
+    return matrix.detach().to("cpu", copy=True)
 
 
 def examples_from(source: Any, config: ProblemConfig, size: int | None) -> tuple[Tensor | None, tuple[int, ...]]:

@@ -1,7 +1,6 @@
 """A mixture of matrices, sparsities and noise levels, for weights that must serve any problem."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from unfold.measurement import Measurement
 from unfold.models import Setting
 from unfold.problems import seeds
 from unfold.problems.matrices import gaussian, with_condition_number
-from unfold.problems.problem import Problem
 from unfold.problems.source import Batch, Source
 
 GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
@@ -42,14 +40,14 @@ class Mixture(Source):
     Unequal columns need no family: solvers normalise them, which leaves unequal amplitudes.
     """
 
-    largest_batch = 8 * GROUP
+    matrix_per_batch, largest_batch = True, 8 * GROUP
 
     def __init__(self, config: ProblemConfig, seed: int = 0) -> None:
         require_choice("problem.matrix of the mixture", config.matrix, MIXTURES)
         for key, usual in vars(problem_config("mixture")).items():
             drawn = key not in ("m", "n", "matrix", "metrics") and getattr(config, key) != usual
             require(not drawn, f"the mixture takes no problem.{key}: choose another problem= to set it")
-        self.config, self.seed = config, seed
+        super().__init__(config, seed)
         self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
 
     @plain_arithmetic()
@@ -138,7 +136,3 @@ def _signals(
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(max(low, high))))
-
-
-def build_problem(config: ProblemConfig, seed: int, **own: Any) -> Source:
-    return Mixture(config, seed) if config.name == "mixture" else Problem(config, seed, **own)

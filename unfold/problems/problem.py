@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +21,7 @@ from unfold.priors import Prior, bernoulli_gaussian, ternary
 from unfold.problems import given, seeds, signals
 from unfold.problems.given import OWN, OWN_PRIOR, OWN_SIGNALS
 from unfold.problems.matrices import draw_matrices, gaussian, with_error
+from unfold.problems.mixture import Mixture
 from unfold.problems.source import Batch, Source
 
 SIGNALS = ("bernoulli_gaussian", "ternary", "sources", "multipath")
@@ -48,8 +48,16 @@ class Problem(Source):
 
     `A`, the dictionary `D`, `prior` and `signals` take the place of the generated ones. `signals` is an array of
     examples, a function `(count, generator) -> batch` or an endless iterator over batches. The matrices of an `earlier`
-    problem are kept unless the settings ask for others.
+    problem are kept unless the settings ask for others. The preset "mixture" gives a `Mixture`.
     """
+
+    def __new__(cls, config: ProblemConfig | str = "bernoulli_gaussian", seed: int = 0, **options: Any) -> Any:
+        if str(options.get("name", getattr(config, "name", config))) != "mixture":
+            return super().__new__(cls)
+        options.pop("earlier", None)
+        for name in ("A", "prior", "signals", "D"):
+            require(options.pop(name, None) is None, f"the mixture draws its own problems, so it takes no {name}")
+        return Mixture(_configured(config, options), seed)
 
     @plain_arithmetic()
     def __init__(
@@ -64,13 +72,12 @@ class Problem(Source):
         earlier: Matrices | None = None,
         **changes: Any,
     ) -> None:
-        self.config = config = (problem_config(config) if isinstance(config, str) else config).changed(**changes)
-        require(isinstance(seed, Integral) and seed >= 0, f"seed must be a whole number from 0 on, not {seed!r}")
+        super().__init__(config := _configured(config, changes), seed)
         require(isinstance(prior, Prior | None), "prior must come from unfold.ternary, unfold.discrete or the like")
         if prior is not None:
             require(changes.get("activity", prior.activity) == prior.activity, "the activity is part of your own prior")
             config.activity = prior.activity
-        self.seed, self.own_prior = int(seed), prior
+        self.own_prior = prior
         self._on_device: dict[torch.device, tuple[Tensor, Matrix, Dictionary | None]] = {}
         if signals is not None or prior is not None:
             config.signal = OWN_PRIOR if signals is None else OWN_SIGNALS
@@ -78,10 +85,10 @@ class Problem(Source):
             own = config.signal in (OWN_PRIOR, OWN_SIGNALS)
             require(not own, "these signals were given in Python: pass that problem, or name a problem.signal_file")
             require_choice("problem.signal", config.signal, SIGNALS)
-        self.own_signals, self.own_D = signals, D
+        self.own_signals, self.own_D = signals, given.matrix_from(D, "the dictionary")
 
         A, given_A = self._existing_matrices(A, earlier)
-        own_dictionary = given.matrix_from(config.dictionary_file if D is None else D, "the dictionary")
+        own_dictionary = given.matrix_from(config.dictionary_file, "the dictionary") if D is None else self.own_D
         signals = read_array(config.signal_file) if signals is None and config.signal_file else signals
         size = A.shape[1] if A is not None else None if own_dictionary is None else len(own_dictionary)
         examples, shape = given.examples_from(signals, config, size)
@@ -109,6 +116,7 @@ class Problem(Source):
         self.signals = _signals(config, signals, examples, prior, count, shape, N)
         self.sparse = self.signals.sparse
         self.capturable = self.signals.capturable and not (config.redraw or config.mismatch_redraw)
+        self.matrix_per_batch = config.mismatch_redraw and not config.redraw
 
         entry = 1 / math.sqrt(M) if self.A is None else abs2(wide(self._parts("cpu")[1].A)).mean().sqrt().item()
         require(entry > 0, "the matrix is all zeros")
@@ -128,6 +136,7 @@ class Problem(Source):
             separated=self.sparse and config.signal == "sources",
             fingerprint=self.signals.fingerprint,
             test_examples=self.signals.test_examples,
+            trained_on=self.signals.trained_on,
         )
         self.setting = self._calibrated()
 
@@ -156,7 +165,7 @@ class Problem(Source):
         if A is None:
             wide_dtype = torch.promote_types(self.dtype, torch.float64)
             A = draw_matrices(config, 1, wide_dtype, seeds.generator_of(self.seed, seeds.MATRIX))[0]
-        self.A = self.true_A = A.detach().to("cpu", self.dtype, copy=True)
+        self.A = self.true_A = A.to(self.dtype, copy=True)
         if given_A is not None and config.mismatch:
             self.A = given_A.to(self.dtype)
         elif config.mismatch and not config.mismatch_redraw:
@@ -202,14 +211,18 @@ class Problem(Source):
             matrix = Matrix(dictionary.behind(A) if dictionary else A)
 
         shape = (count, config.snapshots, setting.N if self.sparse else config.n)
-        drawn = self.signals.draw(shape, self.dtype, generator, stream)
+        drawn, example = self.signals.draw_numbered(shape, self.dtype, generator, stream)
         signal = dictionary.synthesise(drawn) if self.sparse and dictionary else drawn
         y = times(true_A, signal)
         y = torch.add(y, gaussian(tuple(y.shape), self.dtype, generator), alpha=math.sqrt(setting.noise_var))
         noise_var = torch.full((1, 1, 1), setting.noise_var, dtype=torch.float64, device=y.device)
-        return Batch(
-            Measurement(y, matrix, None, dictionary), signal, drawn if self.sparse else None, true_A, noise_var
-        )
+        measurement = Measurement(y, matrix, None, dictionary)
+        return Batch(measurement, signal, drawn if self.sparse else None, true_A, noise_var, example=example)
+
+
+def _configured(config: ProblemConfig | str, changes: dict[str, Any]) -> ProblemConfig:
+    require(isinstance(config, ProblemConfig | str), "a Problem starts with the name of a preset: give a matrix as A=")
+    return (problem_config(config) if isinstance(config, str) else config).changed(**changes)
 
 
 def _signals(

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,9 +23,16 @@ class Signals:
     capturable = True  # in a CUDA graph
     fingerprint = ""  # of outside data, to notice a change
     test_examples = 0
+    trained_on = ""  # a digest of each example that training sees
 
     def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
         raise NotImplementedError
+
+    def draw_numbered(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str
+    ) -> tuple[Tensor, Tensor | None]:
+        """The signals and, where one may come more than once, which each is."""
+        return self.draw(shape, dtype, generator, stream), None
 
 
 class FromPrior(Signals):
@@ -92,17 +100,35 @@ class Examples(Signals):
             require(part.any(), f"the {len(part)} {stream} examples are all zeros")
         self.test_examples = test
         self.fingerprint = hashlib.sha256(examples.contiguous().numpy().data).hexdigest()
+        self.trained_on = " ".join(_digests(examples[:-test]))
         self._on_device: dict[tuple, Tensor] = {}
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+    def leaked(self, trained_on: str) -> int:
+        """How many test examples a network has seen. Zero, if they repeat no more than its own did among themselves."""
+        seen, tested = Counter(trained_on.split()), _digests(self.splits[TEST])
+        by_chance = len(tested) * sum(count for count in seen.values() if count > 1) / max(seen.total(), 1)
+        leaked = sum(digest in seen for digest in tested)
+        return leaked if leaked > by_chance + 4 * math.sqrt(by_chance) else 0
+
+    def draw_numbered(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str
+    ) -> tuple[Tensor, Tensor]:
         key = (stream if stream in self.splits else TRAIN, generator.device, dtype)
         if key not in self._on_device:
             self._on_device[key] = self.splits[key[0]].to(generator.device, dtype)
         examples = self._on_device[key]
-        if stream == TRAIN:
-            return examples[torch.randint(len(examples), shape[:1], generator=generator, device=generator.device)]
-        first = torch.randint(len(examples), (1,), generator=generator, device=generator.device)
-        return examples[(first + torch.arange(shape[0], device=first.device)) % len(examples)]  # each equally often
+        count = shape[0] if stream == TRAIN else 1
+        numbers = torch.randint(len(examples), (count,), generator=generator, device=generator.device)
+        if stream != TRAIN:  # each equally often
+            numbers = (numbers + torch.arange(shape[0], device=numbers.device)) % len(examples)
+        return examples[numbers], numbers
+
+
+def _digests(examples: Tensor) -> list[str]:
+    """One for each example that is not all zeros, from the first three digits or so, which survive being saved."""
+    values = torch.view_as_real(examples.resolve_conj()) if examples.is_complex() else examples
+    rounded = ((values.flatten(1).float() + 0.0).contiguous().view(torch.int32) >> 12).numpy()  # -0.0 + 0.0 is 0.0
+    return [hashlib.blake2b(row.data, digest_size=7).hexdigest() for row in rounded if row.any()]
 
 
 class FromPython(Signals):

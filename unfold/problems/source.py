@@ -1,6 +1,7 @@
 """What training and evaluation draw from, and what they get."""
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from unfold.algebra import energy, rows_of, wide
 from unfold.config import ProblemConfig
 from unfold.dictionary import Dictionary
+from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
 from unfold.models import Setting
@@ -22,6 +24,7 @@ class Batch(NamedTuple):
     true_A: Tensor  # the sensing matrix that made y
     noise_var: Tensor
     groups: int = 1  # runs of vectors whose errors are comparable
+    example: Tensor | None = None  # which of the user's examples each signal is
 
     def rows(self, rows: slice) -> "Batch":
         signal, x, true_A, noise_var = (
@@ -38,15 +41,18 @@ class Batch(NamedTuple):
 class Source:
     """What training and evaluation need of a problem."""
 
-    config: ProblemConfig
-    seed: int
     setting: Setting
     A: Tensor | None = None  # the sensing matrix that solvers are given, if there is a fixed one
     true_A: Tensor | None = None
     dictionary: Dictionary | None = None
     capturable = False  # whether `draw` can be replayed in a CUDA graph
     sparse = True  # whether signals are made from sparse coefficients with the setting's prior
+    matrix_per_batch = False  # whether the vectors of a batch share a matrix that is drawn with them
     largest_batch = 2**40
+
+    def __init__(self, config: ProblemConfig, seed: int) -> None:
+        require(isinstance(seed, Integral) and seed >= 0, f"seed must be a whole number from 0 on, not {seed!r}")
+        self.config, self.seed = config, int(seed)
 
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         raise NotImplementedError

@@ -33,8 +33,7 @@ from unfold.machine import plain_arithmetic
 from unfold.models import CUSTOM, Setting, build_layers
 from unfold.network import Network
 from unfold.problems import seeds
-from unfold.problems.mixture import build_problem
-from unfold.problems.problem import Matrices
+from unfold.problems.problem import Matrices, Problem
 from unfold.problems.source import Batch, Source
 from unfold.storage import atomic_write, new_folder, require_unused
 from unfold.training.resuming import hint, require_same_data, state_to_resume
@@ -123,7 +122,7 @@ def run(
     earlier = None
     if state:
         earlier = Matrices(ProblemConfig(**state["config"]["problem"]), state["true_matrix"], state["matrix"])
-    problem = problem or build_problem(config.problem, config.seed, earlier=earlier)
+    problem = problem or Problem(config.problem, config.seed, earlier=earlier)
     if state:
         require_same_data(state, problem)
     network = _build_network(config, settings, problem, custom, device)

@@ -1,0 +1,71 @@
+"""A network's own problem, and which others it may be tested on."""
+
+from typing import Any
+
+import torch
+
+from unfold.config import ProblemConfig
+from unfold.dictionary import same_dictionary
+from unfold.errors import require
+from unfold.locations import require_found
+from unfold.network import Network
+from unfold.problems.given import OWN_PRIOR
+from unfold.problems.problem import Matrices, Problem
+from unfold.problems.signals import Examples
+from unfold.problems.source import Source
+
+
+def problem_of(network: Network, seed: int, **changes: Any) -> Source:
+    """The problem that a network was trained on, with its stored matrices unless `changes` ask for others."""
+    old = ProblemConfig(**network.config["problem"])
+    new = old.changed(**changes)
+    require_found(new, ["signal_file"])  # the checkpoint holds the matrix and the dictionary
+    own: dict[str, Any] = {"earlier": Matrices(old, network.true_A, network.A)}
+    if new.signal == OWN_PRIOR:
+        require(new.activity == old.activity, "the activity is part of your own prior")
+        own["prior"] = network.setting.prior
+    if network.dictionary and old.dictionary is new.dictionary is None and old.dictionary_file == new.dictionary_file:
+        own["D"] = network.dictionary.factors[0]
+    problem = Problem(new, seed, **own)
+    if old.signal_file is not None and old.signal_file == new.signal_file:
+        unchanged = problem.setting.fingerprint == network.setting.fingerprint
+        require(unchanged, f"{old.signal_file} has changed since training, so its test examples may not be new")
+    return problem
+
+
+def as_trained(problem: Problem, network: Network, keys: set[str]) -> Problem:
+    """The problem with those settings as they were in the network's training."""
+    noise, old = {"snr_db", "noise_var"}, network.config["problem"]
+    keys = keys | noise if keys & noise else keys
+    changes = {key: old[key] for key in keys if old[key] != getattr(problem.config, key)}
+    return problem.changed(**changes) if changes else problem
+
+
+def obstacle(network: Network, problem: Source) -> str | None:
+    """Why the network's weights cannot serve this problem, if so."""
+    old, new = network.setting, problem.setting
+    if new.is_complex and not old.is_complex:
+        return "the network was trained on real data, but this problem is complex"
+    if network.bound_to_matrix:
+        assert network.true_A is not None
+        if problem.true_A is None or not torch.equal(problem.true_A, network.true_A) or old.N != new.N:
+            return "the network's A_t and B_t belong to its own matrix, which these problem settings change"
+        if not same_dictionary(*(each.dictionary and each.dictionary.factors for each in (network, problem))):
+            return "the network's A_t and B_t belong to its own dictionary"
+    if network.bound_to_grid and old.grid != new.grid:
+        return f"the network's M-step is for a {old.grid} grid, not {new.grid}"
+    return None
+
+
+def require_testable(network: Network, problem: Source) -> None:
+    """The network fits the problem, and has seen none of its test examples."""
+    reason = obstacle(network, problem)
+    require(reason is None, str(reason))
+    old, new = network.setting, problem.setting
+    if old.fingerprint == new.fingerprint:
+        message = f"only the last {old.test_examples} examples were held out for testing, not {new.test_examples}"
+        require(new.test_examples <= old.test_examples, message)
+    elif isinstance(problem, Problem) and isinstance(problem.signals, Examples):
+        leaked = problem.signals.leaked(old.trained_on)
+        message = f"the network was trained or validated on {leaked} of the {new.test_examples} test examples"
+        require(not leaked, f"{message}: keep the order of its own signals, or give new ones")

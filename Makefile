@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: train evaluate test lint
+.PHONY: train evaluate test lint gpu
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -19,6 +19,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The GPU tests and benchmarks. The results are added to reports/gpu.md.
+gpu: .venv/installed-peers
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)' -e .
@@ -28,3 +32,7 @@ lint: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)' -e '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-peers: .venv/installed-dev
+	$(BIN)/pip install -q '$(TORCH)' -e '.[peers]'
+	touch $@

@@ -1,44 +1,29 @@
 """Every way of calling unfold, timed in one run beside its peers and the bare matrix products.
 
-    python benchmarks/speed.py [--device cuda] [--plot speed.png] [headline solvers sizes training commands scale]
+    python benchmarks/speed.py [--device cuda] [--plot speed.png] [SECTION ...]
 
+The sections are headline, inference, solvers, sizes, training, commands and scale.
 Peers that are not installed (`pip install '.[peers]'`) are left out. First calls are timed apart from later ones.
 """
 
 import argparse
 import itertools
 import math
-import os
-import subprocess
-import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import peers
 import torch
 from matplotlib.figure import Figure
 from plain import PLAIN
-from tabulate import tabulate
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from programs import commands, scale, training
 from threadpoolctl import threadpool_limits
-from timing import first_and_steady, seconds
+from timing import first_and_steady, sample, show
 
 import unfold
 from unfold.algebra import times
 
-ROOT = Path(__file__).resolve().parent.parent
 HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
-
-
-def show(title, rows, headers):
-    print(f"\n## {title}\n\n{tabulate(rows, headers, 'github', floatfmt='.4g', missingval='-')}", flush=True)
-
-
-def sample(problem, count, device):
-    batch = next(problem.batches("test", count, count, device))
-    return batch.true_A[0], batch.signal[:, 0], batch.measurement.y[:, 0]
 
 
 def nmse_db(estimate, x):
@@ -51,6 +36,12 @@ def trained(problem, layers, device, **settings):
         return unfold.train("vamp_sbl", problem, layers=layers, device=device, out=folder, quiet=True, **settings).to(
             device
         )
+
+
+def shortest_network(problem, target, device):
+    """A trained network, and the fewest of its layers that reach the target on validation data."""
+    net, validation = trained(problem, 10, device), next(problem.batches("validation", 4000, 4000, device))
+    return net, next(t for t in range(1, 11) if nmse_db(net(validation.measurement.y, t), validation.signal) <= target)
 
 
 def recover_anew(A, y, *method, **options):
@@ -100,8 +91,7 @@ def headline(device, plot):
     for (settings, target), axes in zip(HEADLINE, figure.subplots(1, 2)):
         problem = unfold.Problem(**settings)
         A, x, y = sample(problem, count, device)
-        net, validation = trained(problem, 10, device), next(problem.batches("validation", 4000, 4000, device))
-        depth = next(t for t in range(1, 11) if nmse_db(net(validation.measurement.y, t), validation.signal) <= target)
+        net, depth = shortest_network(problem, target, device)
         runs = peer_runs(A, x, y, problem.setting.noise_var, target)
         rivals = list(runs)
         runs["recover"] = partial(recover_anew, A, y), count
@@ -131,6 +121,28 @@ def headline(device, plot):
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     if plot:
         figure.savefig(plot, dpi=110)
+
+
+def inference(device, plot):
+    """A network beside batched OMP alone, uncompiled and in each way of compiling it."""
+    count = 32768 if device == "cuda" else 1000
+    modes = {"compiled": None} | ({"compiled, with CUDA graphs": "reduce-overhead"} if device == "cuda" else {})
+    for settings, target in HEADLINE:
+        problem = unfold.Problem(**settings)
+        A, x, y = sample(problem, count, device)
+        net, depth = shortest_network(problem, target, device)
+        omp = peer_runs(A, x, y, problem.setting.noise_var, target).get("batched OMP")
+        whole = partial(net, y, depth)
+        rows = [["batched OMP", *first_and_steady(omp[0]), nmse_db(omp[0](), x)]] if omp else []
+        rows.append([f"vamp_sbl, {depth} layers", *first_and_steady(whole), nmse_db(whole(), x)])
+        for name, mode in modes.items():
+            net.compile(mode=mode)
+            rows.append([name, *first_and_steady(whole, 3), nmse_db(whole(), x)])
+        rows.append([f"{2 * depth} bare products", *first_and_steady(bare_products(A, y, depth)), None])
+        table = [[name, db, 1e6 * time / count, omp and rows[0][2] / time, first] for name, first, time, db in rows]
+        ratio = "times batched OMP" if omp else "(batched OMP is not installed)"
+        title = f"{settings['m']}x{settings['n']} at {settings['snr_db']} dB, {count} vectors"
+        show(title, table, ["", "NMSE (dB)", "us per vector", ratio, "first calls (s)"])
 
 
 def solvers(device, plot):
@@ -196,72 +208,7 @@ def sizes(device, plot):
     show("Microseconds per vector at 30 dB", rows, [*headers, "batched OMP", "OMP dB"])
 
 
-def python(*words, threads=None):
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    return subprocess.run(
-        [sys.executable, *map(str, words)], check=True, capture_output=True, text=True, env=environment
-    ).stdout
-
-
-def training(device, plot):
-    ways = {"eager": ["training.cuda_graph=false"], "default": [], "compiled": ["training.compile=true"]}
-    spent, steps = {}, 150
-    for name, overrides in ways.items() if device == "cuda" else [("eager", [])]:
-        with tempfile.TemporaryDirectory() as folder:
-            joint = [
-                "training.steps=0",
-                f"training.joint_steps={steps}",
-                "training.batch_size=1000",
-                "training.patience=9999",
-            ]
-            python(ROOT / "train.py", f"device={device}", f"out={folder}", *joint, *overrides, threads=1)
-            rounds = [event.value for event in EventAccumulator(folder).Reload().Scalars("step_ms")]
-            spent[f"train.py, {name}"] = float(np.median(rounds[1:])), 0.05 * (rounds[0] - rounds[1])
-    if step := peers.deepinv_step(150, 250, 10, 1000, device):
-        first, steady = first_and_steady(step, 5, 3)
-        spent["deepinv"] = 1e3 * steady, first
-    rows = [[name, ms, spent["train.py, eager"][0] / ms, first] for name, (ms, first) in spent.items()]
-    show("One joint step of 10 layers at batch 1,000", rows, ["", "ms", "times eager", "set-up (s)"])
-
-
-def commands(device, plot):
-    with tempfile.TemporaryDirectory() as folder:
-        A, _, y = sample(unfold.Problem(), 10, "cpu")
-        np.savez(f"{folder}/data.npz", A=A, y=y)
-        recover = ["-c", "from unfold.cli.recover import main; main()", f"{folder}/data.npz:y", "-o", f"{folder}/x.npy"]
-        quick = {
-            "import torch": ["-c", "import torch"],
-            "import unfold": ["-c", "import unfold"],
-            "unfold-recover, 10 vectors": [*recover, "--matrix", f"{folder}/data.npz:A", "--overwrite"],
-        }
-        spent = {name: min(seconds(partial(python, *words)) for _ in range(7)) for name, words in quick.items()}
-        run, on = f"{folder}/run", f"device={device}"
-        spent["train.py"] = seconds(partial(python, ROOT / "train.py", f"out={run}", on))
-        spent["evaluate.py"] = seconds(
-            partial(python, ROOT / "evaluate.py", f"checkpoint={run}", f"out={folder}/report", on)
-        )
-    rows = [[name, time, time - spent["import torch"]] for name, time in spent.items()]
-    show("Whole commands, on all cores", rows, ["", "seconds", "beyond importing torch"])
-
-
-SCALE = """
-import resource, sys, time, torch, unfold
-problem, count = unfold.Problem(), int(sys.argv[1])
-y = next(problem.batches("test", 1000, 1000)).measurement.y[:, 0].repeat(count // 1000, 1)
-unfold.recover(problem.A, y[:1000])
-before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-result = unfold.recover(problem.A, y)
-extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) - sum(part.nbytes for part in result)
-print(time.perf_counter() - started, extra / 1e6)
-"""
-
-
-def scale(device, plot):
-    rows = [[count, *map(float, python("-c", SCALE, count).split())] for count in (100_000, 1_000_000)]
-    show("recover at 150x250 on all cores of the CPU", rows, ["vectors", "seconds", "MB beyond input and output"])
-
-
-SECTIONS = {section.__name__: section for section in (headline, solvers, sizes, training, commands, scale)}
+SECTIONS = {section.__name__: section for section in (headline, inference, solvers, sizes, training, commands, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -1,9 +1,10 @@
-"""The clock that the benchmarks share."""
+"""The clock, the data and the tables that the benchmarks share."""
 
 import time
 from collections.abc import Callable
 
 import torch
+from tabulate import tabulate
 
 
 def seconds(function: Callable[[], object], calls: int = 1) -> float:
@@ -25,3 +26,12 @@ def first_and_steady(function: Callable[[], object], warm_up: int = 0, budget: f
     if once > budget:
         return first, once
     return first, min(seconds(function, max(1, min(1000, int(budget / 3 / once)))) for _ in range(3))
+
+
+def show(title, rows, headers):
+    print(f"\n## {title}\n\n{tabulate(rows, headers, 'github', floatfmt='.4g', missingval='-')}", flush=True)
+
+
+def sample(problem, count, device):
+    batch = next(problem.batches("test", count, count, device))
+    return batch.true_A[0], batch.signal[:, 0], batch.measurement.y[:, 0]

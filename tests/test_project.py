@@ -1,15 +1,18 @@
 """The project as a whole: its manual, examples, experiments, wheel and the direction of its imports."""
 
 import ast
+import csv
 import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -58,28 +61,86 @@ def users_files():
     unfold.train(out="checkpoints/mine", **QUICK | {"steps": 0})
 
 
+class Checked(Exception):
+    """A command has passed all its checks, and would now begin its work."""
+
+
+def check_command(name, line, monkeypatch):
+    """A training that names its folder runs, for later commands to use. Any other command stops before its work."""
+    words = [word for word in shlex.split(line, comments=True) if not word.startswith("hydra/launcher=")]
+    folders = [word.partition("=")[2] for word in words if word.startswith(("out=", "resume="))]
+    if name == "train" and folders:
+        if f"out={folders[0]}" in words:
+            shutil.rmtree(folders[0], ignore_errors=True)
+        call(train, words, monkeypatch)
+        assert unfold.load(folders[0]).depth
+    elif "--help" not in words:
+        with monkeypatch.context() as patches, pytest.raises(Checked):
+            patches.setattr(training, "_validation_set", Mock(side_effect=Checked))
+            patches.setattr("unfold.evaluation.run.new_folder", Mock(side_effect=Checked))
+            call({"train": train, "evaluate": evaluate}[name], words, monkeypatch)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_code_runs(page, users_files, short_training, monkeypatch):
-    """Python blocks and `unfold-recover` run. The other two commands are parsed, and their settings checked."""
     text, names = page.read_text(encoding="utf-8"), {}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
         exec(block, names)
     for line in re.findall(r"^unfold-recover (.*)", text, re.M):
         call(recover, shlex.split(line, comments=True), monkeypatch)
     for name, line in re.findall(r"python (train|evaluate)\.py([^`\n]*)", text):
-        words = shlex.split(line, comments=True)
-        if not {"--help", "--multirun"} & set(words):
-            call({"train": train, "evaluate": evaluate}[name], [*words, "--cfg", "job"], monkeypatch)
+        check_command(name, line, monkeypatch)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_the_examples_run(path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [str(path), "5"])
-    runpy.run_path(str(path))
-    printed = capsys.readouterr().out
-    assert "Report:" in printed or "Found [-31   4  12]" in printed
+@pytest.mark.parametrize(("name", "line"), [("train", "problem.activity=10"), ("evaluate", "methods=[vamb]")])
+def test_a_wrong_command_in_the_manual_would_be_noticed(name, line, monkeypatch):
+    with pytest.raises(SystemExit, match="error: "):
+        check_command(name, line, monkeypatch)
+
+
+def final_nmse_db(method):
+    with next(Path("reports").glob("*/results.csv")).open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if (row["method"], row["metric"]) == (method, "nmse_db")]
+    return float(rows[-1]["value"])
+
+
+def run_example(name, steps, monkeypatch):
+    """Its variables, after a training that is far shorter than its own."""
+    monkeypatch.setattr(sys, "argv", [name, str(steps)])
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def test_every_example_has_a_test():
+    assert all(f"test_the_{path.stem}_example" in " ".join(globals()) for path in (ROOT / "examples").glob("*.py"))
+
+
+def test_the_activity_example_finds_the_active_users(monkeypatch):
+    names = run_example("activity", 20, monkeypatch)
+    assert ((names["power"] > 0.1) != (names["batch"].x[0, 0] != 0)).sum() <= 2
+    assert final_nmse_db("checkpoint") < final_nmse_db("mackay_sbl") < -8
+
+
+def test_the_doa_example_finds_the_sources(monkeypatch):
+    names = run_example("doa", 0, monkeypatch)
+    assert names["angles"][names["peaks"]].tolist() == [-31, 4, 12]
+
+
+def test_the_mmwave_example_beats_the_linear_estimate(monkeypatch):
+    names = run_example("mmwave", 30, monkeypatch)
+    assert names["net"](names["y"]).shape == (8, 32)
+    assert final_nmse_db("checkpoint") < final_nmse_db("fitted_lmmse") - 3
+
+
+def test_the_own_layer_example_learns(monkeypatch):
+    run_example("own_layer", 40, monkeypatch)
+    assert final_nmse_db("checkpoint") < -8
+
+
+def test_the_own_signals_example_beats_solvers_that_know_no_examples(monkeypatch):
+    run_example("own_signals", 5, monkeypatch)
+    assert final_nmse_db("checkpoint") < final_nmse_db("vamp") - 2
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf/experiment").glob("*.yaml")), ids=lambda path: path.stem)

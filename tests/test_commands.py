@@ -116,6 +116,7 @@ def test_bad_settings_get_one_line_and_write_nothing(run, words, cause):
         (["methods=[{model:lamp,ridge:-1}]"], "ridge"),
         (["experiment=doa"], "belongs to train.py"),
         (["methods=[vamp]", "errors=10"], "ser"),
+        (["methods=[vamp]", "iterations=1e12"], "1,000,000,000,000 iterations needs"),
         (["methods=[vamp]", "sweep.activity=[0.1,2]"], "activity"),
     ],
 )

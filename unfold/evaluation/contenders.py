@@ -13,6 +13,7 @@ from unfold.config import SweepConfig
 from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.layers.seq_vampire import SequentialVampire
+from unfold.limits import require_memory
 from unfold.methods import solver
 from unfold.models import Setting
 from unfold.network import Network
@@ -145,6 +146,7 @@ def untrained(
         if isinstance(layer, SequentialVampire):
             depth = depth * setting.N // layer.schedule.length(setting.N)
     depth = iterations or depth
+    require_memory(depth * (100 + 1000 / every), f"a report on {depth:,} iterations")  # its lists and rows, at least
     network = Network([layer], setting, {"layers": depth, "model": {"tied": True}})
     contender = Layers(label or str(method), network, depth, every, stride)
     contender.may_stop_early = True

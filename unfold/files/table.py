@@ -47,6 +47,8 @@ def _first_cell(source: str, rows: Rows, delimiter: str) -> tuple[int, int]:
     above = list(takewhile(lambda cells: not _holds_data(cells, last), rows.values()))
     lines, body = list(rows)[len(above) :], list(rows.values())[len(above) :]
     require(body, f"{source} does not end with a row of numbers: line {max(rows)} starts with {last[0][:40]!r}")
+    if len(body[0]) == len(last) - 1 and _counts(body[0]) and _counts(_column(body[1:], 0)):
+        body[0] = ["", *body[0]]  # between spaces, an empty corner does not show
     headers, names = [cells for cells in above if len(cells) == len(last)], rows.get(lines[0] - 1, [])
     if len(names) == len(last) - 1 > 1 and _counts(_column(body, 0)):  # R leaves out the corner
         headers = [["", *names]]

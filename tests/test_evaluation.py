@@ -135,7 +135,7 @@ def test_a_rival_that_must_be_trained_again_is_not_said_to_win(no_figures, capsy
     report = unfold.evaluate(network, methods=[rival], bounds=[], trials=200, sweep={"m": [18]})
     assert [row["trained"] for row in report.summary] == ["at m=12", "on this problem"]
     printed = capsys.readouterr().out
-    assert "lamp_sbl does better, but only it is trained on this problem" in printed and "loses" not in printed
+    assert "lamp_sbl does better, but it is trained on this problem" in printed and "loses" not in printed
 
 
 def test_a_network_loses_only_to_what_is_told_no_more(no_figures, capsys):
@@ -145,9 +145,13 @@ def test_a_network_loses_only_to_what_is_told_no_more(no_figures, capsys):
     assert (told["checkpoint"], told["vamp_self_tuned"], told["vamp"]) == ("", "", "prior noise")
     printed = capsys.readouterr().out
     assert "Told the true prior and noise: vamp." in printed and "prior, noise and support: oracle." in printed
-    assert "vamp does better, but only it is told the true prior and noise" in printed
-    assert "loses to vamp:" not in printed and re.search("loses to vamp_self_tuned: .* after 2, against", printed)
-    unfold.evaluate(unfold.train("lvamp", unfold.Problem(m=40, n=60), layers=1, **QUICK), trials=100)
+    assert "vamp does better, but it is told the true prior and noise" in printed
+    assert "loses to vamp:" not in printed
+    assert re.search("save_sbl does better, but it needs more iterations: .* after 2 iterations", printed)
+    spoilt = unfold.train("lvamp", unfold.Problem(m=40, n=60), layers=3, **QUICK)
+    for weights in spoilt.parameters():
+        weights.add_(1)
+    unfold.evaluate(spoilt, trials=100)
     assert "loses to vamp:" in capsys.readouterr().out
 
 
@@ -205,6 +209,20 @@ def test_training_examples_are_recognised_in_another_file(no_figures):
             unfold.evaluate("run", small_problem(**signals))
     for signals in (fresh, np.vstack([fresh[:48], examples[48:]])):
         assert unfold.evaluate("run", small_problem(signals=signals), [], trials=9, quiet=True).value("checkpoint") < 3
+
+
+def test_a_moved_file_is_asked_for_only_if_it_is_needed(no_figures):
+    Path("data").mkdir()
+    np.savez("data/own.npz", A=np.eye(12, 20), X=np.random.default_rng(0).normal(size=(40, 20)))
+    problem = unfold.Problem(matrix_file="data/own.npz:A", signal_file="data/own.npz:X")
+    unfold.train("vamp_sbl", problem, layers=1, out="run", **QUICK)
+    Path("data").rename("moved")
+    network, moved = unfold.load("run"), {"signal_file": "moved/own.npz:X"}
+    for changes, key in (({}, "signal_file"), (moved | {"shape": [4, 5]}, "matrix_file")):
+        with pytest.raises(unfold.InputError, match=f"say where it is with problem.{key}="):
+            run.problem_of(network, 0, **changes)
+    unfold.evaluate(network, run.problem_of(network, 0, **moved), [], trials=9, out="report", quiet=True)
+    assert "signal_file: own.npz:X" in Path("report/config.yaml").read_text()
 
 
 def test_signals_that_repeat_by_nature_are_no_leak(no_figures):

@@ -24,6 +24,7 @@ from unfold.evaluation.report import Point, Report, extend_report, terminal_tabl
 from unfold.evaluation.suitability import as_trained, obstacle, problem_of, require_testable
 from unfold.evaluation.verdicts import CHECKPOINT
 from unfold.inputs import pick_device
+from unfold.locations import without_folders
 from unfold.machine import plain_arithmetic
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
@@ -88,7 +89,7 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
             _training().require_trainable(entry["model"], problems[0], device, _options(entry))
 
     folder = new_folder(config.out, "reports", problem.config.name)
-    settings = asdict(replace(config, problem=problem.config, methods=[entry["label"] for entry in entries]))
+    settings = without_folders(asdict(replace(config, problem=problem.config, methods=[e["label"] for e in entries])))
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
     points, report = [], Report(folder, [], [], [])
     rivals, models = {}, [entry for entry in entries if "model" in entry]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from unfold.config import ProblemConfig
+from unfold.config import FILE_KEYS, ProblemConfig
 from unfold.dictionary import same_dictionary
 from unfold.errors import require
 from unfold.locations import require_found
@@ -19,13 +19,14 @@ def problem_of(network: Network, seed: int, **changes: Any) -> Source:
     """The problem that a network was trained on, with its stored matrices unless `changes` ask for others."""
     old = ProblemConfig(**network.config["problem"])
     new = old.changed(**changes)
-    require_found(new, ["signal_file"])  # the checkpoint holds the matrix and the dictionary
     own: dict[str, Any] = {"earlier": Matrices(old, network.true_A, network.A)}
     if new.signal == OWN_PRIOR:
         require(new.activity == old.activity, "the activity is part of your own prior")
         own["prior"] = network.setting.prior
     if network.dictionary and old.dictionary is new.dictionary is None and old.dictionary_file == new.dictionary_file:
         own["D"] = network.dictionary.factors[0]
+    stored = {"matrix_file": own["earlier"].kept_under(new)[0], "dictionary_file": own.get("D")}
+    require_found(new, [key for key in FILE_KEYS if stored.get(key) is None])
     problem = Problem(new, seed, **own)
     if old.signal_file is not None and old.signal_file == new.signal_file:
         unchanged = problem.setting.fingerprint == network.setting.fingerprint

@@ -9,20 +9,27 @@ from unfold.algebra import energy, epsilon, norm2, times
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
 
+DEPENDENT = 5.0  # a column is nearly dependent on the others if its step multiplies the noise's power by more
+TRUSTED_ERROR = 0.01  # of ||x||^2
+
 
 class OmpState(NamedTuple):
     x: Tensor
-    residual: Tensor
+    fit: Tensor  # least squares on the whole support, which is x unless `in_doubt`
+    residual: Tensor  # of the fit
     support: Tensor  # (batch, 1, K)
     basis: Tensor  # (batch, K, M): orthonormal rows that span the chosen columns
     recipe: Tensor  # (batch, K, K): each of those rows in terms of the chosen columns
+    in_doubt: Tensor
     done: Tensor
 
 
 class Omp(Layer):
     """Add the column that best matches the residual, and refit by one Gram-Schmidt step.
 
-    A vector stops growing once its residual is down to the noise, if that is known.
+    A vector stops growing once its residual is down to the noise, if that is known. A nearly dependent column that
+    matches no better than noise would blow x up, so x stays as it was before. The pursuit goes on all the same, since
+    it may yet find the true support, and x takes the fit that then explains y with little error.
     """
 
     max_iterations = 100_000
@@ -38,7 +45,8 @@ class Omp(Layer):
         y, batch = measurement.y, measurement.y.shape[0]
         support = torch.zeros(batch, 1, 0, dtype=torch.long, device=y.device)
         empty = y.new_zeros(batch, 0, y.shape[-1]), y.new_zeros(batch, 0, 0)
-        return OmpState(measurement.zeros(), y, support, *empty, self.explained(y, measurement))
+        x, done = measurement.zeros(), self.explained(y, measurement)
+        return OmpState(x, x, y, support, *empty, torch.zeros_like(done), done)
 
     def forward(self, state: OmpState, measurement: Measurement) -> OmpState:
         matrix, (batch, snapshots, M) = measurement.matrix, measurement.y.shape
@@ -55,14 +63,18 @@ class Omp(Layer):
 
         amount = state.residual @ direction.mH
         support, residual = torch.cat([state.support, index], -1), state.residual - amount * direction
-        return OmpState(
-            state.x.scatter_add(-1, support.expand(-1, snapshots, -1), amount * recipe),
-            residual,
-            support,
-            torch.cat([state.basis, direction], 1),
-            torch.cat([torch.nn.functional.pad(state.recipe, (0, 1)), recipe], 1),
-            stuck | self.explained(residual, measurement) | (support.shape[-1] >= min(M, matrix.N)),
-        )
+        fit = state.fit.scatter_add(-1, support.expand(-1, snapshots, -1), amount * recipe)
+        recipes = torch.cat([torch.nn.functional.pad(state.recipe, (0, 1)), recipe], 1)
+
+        size, explained = support.shape[-1], self.explained(residual, measurement)
+        noise_var = 0 * best if measurement.noise_var is None else measurement.known_noise_var()
+        like_noise = best < torch.maximum(noise_var, norm2(residual) / max(M - size, 1))
+        precise = noise_var * size * norm2(recipes) <= TRUSTED_ERROR * norm2(state.x)
+        in_doubt = state.in_doubt | (like_noise & (norm2(recipe) > DEPENDENT))
+        in_doubt = in_doubt & ~(explained & precise & (size < M) & ~stuck)
+        done = stuck | explained | (size >= min(M, matrix.N))
+        basis = torch.cat([state.basis, direction], 1)
+        return OmpState(torch.where(in_doubt, state.x, fit), fit, residual, support, basis, recipes, in_doubt, done)
 
     def explained(self, residual: Tensor, measurement: Measurement) -> Tensor:
         rounding = (10 * epsilon(residual)) ** 2 * measurement.matrix.N

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, nonzero, scaled, times
+from unfold.algebra import energy, nonzero, norm2, scaled, times
 from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.layers.m_step import PAPER_POWER
@@ -13,6 +13,8 @@ from unfold.layers.slots import Gains, Scalar
 from unfold.layers.threshold import soft_threshold
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
+
+LEAST_PENALTY = 1e-4  # by default, in multiples of a typical non-zero: FISTA can still reach that minimum
 
 
 class IstaState(NamedTuple):
@@ -37,7 +39,8 @@ class Gradient(nn.Module):
 class LassoThreshold(nn.Module):
     """penalty / ||A||_2^2, which minimises ||y - A x||^2 / 2 + penalty ||x||_1.
 
-    The default penalty is 1.2 standard deviations of the noise in a_j^H y.
+    The default penalty is 1.2 standard deviations of the noise in a_j^H y, but no less than `LEAST_PENALTY`: with
+    none, the minimum would not be sparse.
     """
 
     def __init__(self, penalty: float | None) -> None:
@@ -47,7 +50,8 @@ class LassoThreshold(nn.Module):
 
     def forward(self, measurement: Measurement) -> Tensor:
         if self.penalty is None:
-            return 1.2 * measurement.known_noise_var().sqrt() / measurement.matrix.largest_square()
+            penalty = 1.2 * measurement.known_noise_var().sqrt()
+            return penalty.clamp_min(LEAST_PENALTY) / measurement.matrix.largest_square()
         assert measurement.unit is not None and measurement.matrix.unit is not None
         return self.penalty / nonzero(measurement.unit) / measurement.matrix.unit / measurement.matrix.largest_square()
 
@@ -99,6 +103,11 @@ class Ista(Layer):
             return IstaState(x, x, state.t, state.threshold)
         t = 0.5 + (0.25 + state.t**2).sqrt()
         return IstaState(x, torch.lerp(x, state.x, ((1 - state.t) / t).to(x.dtype)), t, state.threshold)
+
+    def settled(self, before: IstaState, after: IstaState, measurement: Measurement) -> Tensor:
+        """Once y is fitted, x moves by about the threshold in a step: however small that is, x is not yet sparse."""
+        still = norm2(after.x - before.lookahead) <= 1e-3 * after.threshold**2
+        return super().settled(before, after, measurement) & (still | (after.threshold == 0))
 
     def multiplications(self, M: int, N: int) -> int:
         return 2 * M * N + (0 if self.S is None else N * N)

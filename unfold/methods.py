@@ -9,7 +9,7 @@ from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
 from unfold.layers.crossovers import CROSSOVERS, VampireCrossover
-from unfold.layers.exact_sbl import EmStep, ExactSbl, MacKayStep
+from unfold.layers.exact_sbl import ClassicalSbl, EmStep, MacKayStep
 from unfold.layers.ista import Ista, LassoThreshold
 from unfold.layers.lmmse import Lmmse
 from unfold.layers.omp import Omp
@@ -44,8 +44,8 @@ METHODS: dict[str, Callable[..., Layer]] = {
     "amp_sbl": lambda start="data": AmpSbl(start),
     "save_sbl": lambda start="data": SaveSbl(start),
     "uamp_sbl": lambda start="data": UampSbl(start),
-    "em_sbl": lambda start="data": ExactSbl(EmStep(), start),
-    "mackay_sbl": lambda start="data": ExactSbl(MacKayStep(), start),
+    "em_sbl": lambda start="data": ClassicalSbl(EmStep(), start),
+    "mackay_sbl": lambda start="data": ClassicalSbl(MacKayStep(), start),
     "vamp": lambda prior=None, normalise=True, step=None: Vamp(prior, normalise, step),
     "ep": _ep,
     "vampire": lambda prior, complex_data: Vampire(VampireCrossover(prior, complex_data)),

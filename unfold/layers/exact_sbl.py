@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import degrees, energy, norm2, total
+from unfold.algebra import degrees, energy, norm2, total, wide
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Start, em_prior_var, em_variance
@@ -48,7 +48,7 @@ class EmStep(nn.Module):
 
     def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
         expected = fit.residual_energy + total(determined(state)) * state.noise_var
-        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.matrix.M)
+        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.matrix.measurements())
 
 
 class MacKayStep(nn.Module):
@@ -124,7 +124,8 @@ class LearnedStep(nn.Module):
 class ExactSbl(Layer):
     """An M-step from the previous posterior, then the posterior: x = diag(prior_var) A^H C^-1 y.
 
-    It costs M^2 N per vector, but needs no assumption about A, so it also serves coherent matrices.
+    It costs M^2 N per vector, but needs no assumption about A, so it also serves coherent matrices. All but x is in
+    double precision: at a high SNR the variances spread further than single precision can hold.
     """
 
     max_iterations = 100
@@ -134,16 +135,18 @@ class ExactSbl(Layer):
         self.m_step, self.start = m_step, Start(start)
 
     def prepare(self, measurement: Measurement) -> Measurement:
-        return self.start(measurement)
+        return gaussian.shortened(self.start(measurement))
 
     def init(self, measurement: Measurement) -> ExactState:
+        x, measurement = measurement.zeros(), _in_double(measurement)
         prior_var = measurement.y.real.new_ones(1, 1, measurement.matrix.N)  # shared, and so is the first factor of C
         noise_var = self.start.noise_var * prior_var[..., :1]
         if measurement.noise_var is not None:
             noise_var = measurement.known_noise_var() + 1e-12
-        return ExactState(measurement.zeros(), prior_var, noise_var, None)
+        return ExactState(x, prior_var, noise_var, None)
 
     def forward(self, state: ExactState, measurement: Measurement) -> ExactState:
+        measurement = _in_double(measurement)
         prior_var, noise_var, age = state.prior_var, state.noise_var, measurement.full(1.0)
         if state.fit is not None:
             prior_var, new_noise_var = self.m_step(state, state.fit, measurement)
@@ -151,10 +154,10 @@ class ExactSbl(Layer):
         q, s = gaussian.project(measurement.A, prior_var, noise_var, measurement.y)
         x, s = prior_var * q, s.clamp_min(1e-30)
         residual_energy = total(measurement.matrix.row_weight * energy(measurement.residual(x)))
-        return ExactState(x, prior_var, noise_var, Fit(s, energy(q) / s, residual_energy, age))
+        return ExactState(x.to(state.x.dtype), prior_var, noise_var, Fit(s, energy(q) / s, residual_energy, age))
 
     def variances(self, state: ExactState, measurement: Measurement) -> tuple[Tensor, Tensor]:
-        return posterior_var(state), state.noise_var
+        return posterior_var(state).to(state.x.real.dtype), state.noise_var.to(state.x.real.dtype)
 
     def settled(self, before: ExactState, after: ExactState, measurement: Measurement) -> Tensor:
         """The change is small against the posterior's spread, and no variance is still growing fast."""
@@ -162,7 +165,24 @@ class ExactSbl(Layer):
         return small & (after.prior_var <= 1.5 * before.prior_var).all(-1, keepdim=True)
 
     def workspace(self, M: int, N: int) -> int:
-        return gaussian.workspace(M, N)
+        return 2 * gaussian.shortened_workspace(M, N)
 
     def multiplications(self, M: int, N: int) -> int:
-        return gaussian.multiplications(M, N)
+        return gaussian.multiplications(gaussian.rows(M, N), N)
+
+
+class ClassicalSbl(ExactSbl):
+    """With EM's or MacKay's M-step, which start far from the answer and may creep towards it."""
+
+    def settled(self, before: ExactState, after: ExactState, measurement: Measurement) -> Tensor:
+        """The spread must have stopped shrinking too: while it is far too wide, any change looks small against it."""
+        if before.fit is None:
+            return torch.zeros_like(after.x[:, :1, :1], dtype=torch.bool)
+        spread = total(posterior_var(after))
+        steady = total(posterior_var(before)) - spread <= torch.minimum(0.1 * spread, 0.01 * norm2(after.x))
+        return steady & super().settled(before, after, measurement)
+
+
+def _in_double(measurement: Measurement) -> Measurement:
+    y = wide(measurement.y)
+    return measurement._replace(y=y, matrix=measurement.matrix.to(y.dtype))

@@ -8,20 +8,58 @@ The posterior has mean site_mean_j + site_var_j q_j and variance site_var_j - si
 this never subtracts the inverses of two tiny variances, so it holds in single precision.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from unfold.algebra import epsilon, mean, squared_length, times
+from unfold.algebra import abs2, epsilon, mean, squared_length, times, total, wide
+from unfold.matrix import Matrix, once
+from unfold.measurement import Measurement
+
+TALL = 2  # with more rows than this per column, a problem is worth shortening
+
+
+def shortened(measurement: Measurement) -> Measurement:
+    """The same problem with N + 1 rows if it is tall: Q^H y = R x + Q^H w, and a row of zeros for the rest of y.
+
+    Unlike `Measurement.rotated`, this loses no column that is far weaker than the others.
+    """
+    M, N = measurement.matrix.M, measurement.matrix.N
+    if rows(M, N) == M:
+        return measurement
+    Q, matrix = _triangle(measurement.matrix)
+    whole = wide(measurement.y)
+    y = times(Q.mH, whole)
+    outside = total(abs2(whole - times(Q, y))) / (M - N)
+    y = torch.cat([y, outside.clamp_min(1e-300).sqrt()], -1)
+    return measurement._replace(y=y.to(measurement.y.dtype), matrix=matrix)
+
+
+def rows(M: int, N: int) -> int:
+    """Of a problem once `shortened`."""
+    return N + 1 if M > TALL * N + 1 else M
+
+
+@once
+def _triangle(matrix: Matrix) -> tuple[Tensor, Matrix]:
+    Q, R = torch.linalg.qr(wide(matrix.A))
+    weight = torch.nn.functional.pad(matrix.row_weight[..., : matrix.N], (0, 1), value=matrix.M - matrix.N)
+    return Q, Matrix(torch.nn.functional.pad(R, (0, 0, 0, 1)).to(matrix.A.dtype), matrix.unit, weight)
 
 
 def covariance_factor(A: Tensor, site_var: Tensor, noise_var: Tensor) -> Tensor:
-    """The Cholesky factor of C, (1 or batch, M, M). The noise is held above the rounding error of C."""
+    """The Cholesky factor of C, (1 or batch, M, M). The noise is held above the rounding error of C.
+
+    Where C still cannot be factored, the factor is NaN: what LAPACK leaves behind gives finite, wrong answers.
+    """
     site_var, _ = torch.broadcast_tensors(site_var, noise_var)
     covariance = times(A.conj(), A * site_var)
     diagonal = covariance.diagonal(dim1=1, dim2=2)
     rounding = 4 * epsilon(site_var) * (diagonal.real + mean(diagonal.real)).detach()
     diagonal.add_(torch.maximum(noise_var.squeeze(1), rounding).clamp_min(1e-30))
-    return torch.linalg.cholesky_ex(covariance).L
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    return factor * torch.where(failed == 0, 1.0, math.nan).to(diagonal.real.dtype).view(-1, 1, 1)
 
 
 def whiten(factor: Tensor, columns: Tensor) -> Tensor:
@@ -44,6 +82,10 @@ def cavity_var(error_var: Tensor, site_var: Tensor) -> Tensor:
 
 def workspace(M: int, N: int) -> int:
     return 3 * M * N + 3 * M * M + 12 * N
+
+
+def shortened_workspace(M: int, N: int) -> int:
+    return workspace(rows(M, N), N) + 8 * M
 
 
 def multiplications(M: int, N: int) -> int:

@@ -59,7 +59,7 @@ class Vamp(Layer):
         if self.prior is None:
             return measurement.whitened() if self.normalise else measurement.normalised().rotated()
         measurement = measurement._replace(matrix=measurement.matrix.normalised(self.normalise))
-        return measurement if self.skips_svd(measurement) else measurement.rotated()
+        return gaussian.shortened(measurement) if self.skips_svd(measurement) else measurement.rotated()
 
     def skips_svd(self, measurement: Measurement) -> bool:
         """A GPU takes a batch's SVDs one by one, but its Cholesky factors at once. Tuning by EM needs the SVD."""

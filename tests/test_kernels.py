@@ -4,8 +4,10 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from reference import vampire as reference
 import unfold
 from unfold.fast import sweep as fused
 from unfold.layers import sweep as definition
-from unfold.layers.crossovers import AbsCrossover, KeepCrossover, VampireCrossover
+from unfold.layers.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, VampireCrossover
 from unfold.layers.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
 from unfold.layers.slots import Delta, LearnedGains
@@ -90,14 +92,14 @@ def test_schedules(device, schedule):
     assert_matches_definition(sequential(schedule=schedule), draw(TERNARY, device=device)[0], iterations)
 
 
-@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover])
+@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover, BoundedCrossover])
 @pytest.mark.parametrize("prior", [TERNARY, MIXTURE, SMALL], ids=["ternary", "mixture", "small"])
 def test_priors_and_crossovers(device, prior, crossover):
     measurement, _ = draw(prior, shared=prior is MIXTURE, device=device)
     assert_matches_definition(sequential(prior, crossover=crossover), measurement)
 
 
-@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover])
+@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover, BoundedCrossover])
 def test_learned_gains_and_count(device, crossover):
     layer = sequential(crossover=crossover, gains=LearnedGains, count=3, refresh=True).double()
     layer.gains.theta.data.normal_(std=0.2, generator=torch.Generator().manual_seed(1))
@@ -152,6 +154,16 @@ def test_a_vector_does_not_depend_on_its_batch(device):
     assert torch.equal(together[1:2], alone)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_covariance_that_cannot_be_factored_gives_no_answer(device):
+    measurement, _ = draw(TERNARY, device=device)
+    sites = sequential().init(measurement).sites
+    sites.var[0, 0, 1] = -30
+    given = measurement.A, measurement.y, measurement.noise_var, sites, False
+    for inverse in (fused.factorise(*given).inverse, definition.factorise(*given).inverse):
+        assert inverse[0].isnan().all() and inverse[1:].isfinite().all()
+
+
 def test_the_state_is_not_mutated(device):
     layer, (measurement, _) = sequential(), draw(TERNARY, device=device)
     state = by_kernel(layer, measurement, 1)
@@ -201,6 +213,18 @@ def test_other_cases_take_the_definition(monkeypatch, case):
         by_kernel(layer, measurement, 1)
 
 
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.parametrize(("hip", "compiler"), [(None, True), (None, False), ("6.4", True)])
+def test_a_gpu_on_which_triton_cannot_launch_takes_the_definition(monkeypatch, hip, compiler):
+    kernels = import_module("unfold.fast.sweep_triton")
+    launch = Mock(side_effect=None if compiler else RuntimeError("Failed to find C compiler"))
+    monkeypatch.setattr(kernels, "_nothing", {(1,): launch})
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert fused._device_kernels.__wrapped__(torch.device("cuda", 0)) is (kernels if compiler and not hip else None)
+
+
 def test_kernels_are_imported_only_on_use():
     code = "import sys, unfold; assert not {'numba', 'unfold.fast.sweep_triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=unfold.__path__[0] + "/..")
@@ -245,6 +269,7 @@ class CompileOnly:
         (VampireCrossover, "minv", torch.float64),
         (KeepCrossover, "natural", torch.float32),
         (AbsCrossover, "natural", torch.float32),
+        (BoundedCrossover, "natural", torch.float32),
     ],
 )
 def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkeypatch):

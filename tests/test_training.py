@@ -36,7 +36,12 @@ def test_the_default_model_learns_and_logs(device):
 def test_every_model_trains(model, options, is_complex, device):
     problem = small_problem(complex=is_complex)
     trained = unfold.train(
-        model, problem, layers=3, device=device, **QUICK | {"lr": 0.01, "validate_every": 1}, **options
+        model,
+        problem,
+        layers=3,
+        device=device,
+        **QUICK | {"lr": 0.01, "validate_every": 1, "batch_size": 32},
+        **options,
     )
     start = unfold.train(model, problem, layers=3, **QUICK | {"steps": 0, "joint_steps": 0}, **options)
     assert len(trained.layers) == (1 if options["tied"] else 3)

@@ -8,7 +8,7 @@ from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
-from unfold.layers.crossovers import CROSSOVERS, VampireCrossover
+from unfold.layers.crossovers import named_crossover
 from unfold.layers.exact_sbl import ClassicalSbl, EmStep, MacKayStep
 from unfold.layers.ista import Ista, LassoThreshold
 from unfold.layers.lmmse import Lmmse
@@ -22,9 +22,13 @@ from unfold.layers.vampire import Vampire
 from unfold.priors import Prior
 
 
-def _ep(prior: Prior, complex_data: bool, negative: str = "keep") -> Layer:
-    require_choice("rule for negative variances", negative, ("keep", "abs"))
-    return Vampire(CROSSOVERS[negative](prior, complex_data))
+def _ep(prior: Prior, complex_data: bool, negative: str = "auto") -> Layer:
+    require_choice("rule for negative variances", negative, ("auto", "keep", "abs", "bounded"))
+    return Vampire(named_crossover(negative, prior, complex_data, printed="keep"))
+
+
+def _vampire(prior: Prior, complex_data: bool, crossover: str = "auto") -> Layer:
+    return Vampire(named_crossover(crossover, prior, complex_data))
 
 
 def _seq_vampire(
@@ -34,9 +38,10 @@ def _seq_vampire(
     subset: int | None = None,
     choice: str = "counter_low",
     inner_iterations: int | None = None,
+    crossover: str = "auto",
 ) -> Layer:
-    crossover = VampireCrossover(prior, complex_data)
-    return SequentialVampire(crossover, Schedule(schedule, subset, choice), inner_iterations=inner_iterations)
+    rule = named_crossover(crossover, prior, complex_data)
+    return SequentialVampire(rule, Schedule(schedule, subset, choice), inner_iterations=inner_iterations)
 
 
 # A builder's arguments are the method's options, and `complex_data` where it matters.
@@ -48,7 +53,7 @@ METHODS: dict[str, Callable[..., Layer]] = {
     "mackay_sbl": lambda start="data": ClassicalSbl(MacKayStep(), start),
     "vamp": lambda prior=None, normalise=True, step=None: Vamp(prior, normalise, step),
     "ep": _ep,
-    "vampire": lambda prior, complex_data: Vampire(VampireCrossover(prior, complex_data)),
+    "vampire": _vampire,
     "seq_vampire": _seq_vampire,
     "amp": lambda prior=None: Amp(prior),
     "ista": lambda penalty=None: Ista(LassoThreshold(penalty)),

@@ -12,7 +12,7 @@ from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
 from unfold.layers.base import Layer
-from unfold.layers.crossovers import CROSSOVERS
+from unfold.layers.crossovers import named_crossover
 from unfold.layers.exact_sbl import ExactSbl, LearnedStep
 from unfold.layers.ista import Ista
 from unfold.layers.m_step import Neighbours, PowerLaw, PowerLawGains, Profile
@@ -97,9 +97,8 @@ def exact_sbl(setting: Setting, hidden: int, start: str = "whitened") -> Layer:
 
 
 def _site_slots(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:
-    require_choice("model.crossover", crossover, CROSSOVERS)
     return {
-        "crossover": CROSSOVERS[crossover](setting.prior, setting.is_complex),
+        "crossover": named_crossover(crossover, setting.prior, setting.is_complex),
         "gains": LearnedGains,
         "count": setting.non_zeros if count else None,
         **_matrices(setting, learn_A, learn_B, normalised=False),

@@ -44,6 +44,11 @@ class Prior:
         return sum(weight * (abs(mean) ** 2 + var) for weight, mean, var in self.components)
 
     @property
+    def largest_power(self) -> float:
+        """E|x|^2 of the strongest component."""
+        return max(abs(mean) ** 2 + var for _, mean, var in self.components)
+
+    @property
     def mean(self) -> complex:
         return self.activity * sum(weight * mean for weight, mean, _ in self.components)
 
@@ -80,9 +85,8 @@ class Prior:
         The shift is added to the prior's log-odds of a non-zero.
         """
         half = 1.0 if r.is_complex() else 0.5
-        parts: list[
-            Any
-        ] = []  # for each component: the log of its evidence over that of zero, its posterior mean and variance
+        # For each component: the log of its evidence over that of zero, and its posterior mean and variance.
+        parts: list[Any] = []
         for weight, mean, var in self.components:
             log_ratio: Any = math.log(weight)
             part_var: Any = 0.0

@@ -5,7 +5,7 @@ model:
   tied_matrices: false
   learn_A: true
   learn_B: true
-  crossover: vampire
+  crossover: auto
   count: true
   schedule: ascending
   subset: null

@@ -5,7 +5,7 @@ model:
   tied_matrices: false
   learn_A: true
   learn_B: true
-  crossover: vampire  # or expectation propagation's, with the rule keep or abs for negative variances
+  crossover: auto  # vampire for a discrete prior and otherwise bounded; or expectation propagation's keep or abs
   count: true  # use the number of non-zeros, where the problem fixes it
 layers: 4
 training:

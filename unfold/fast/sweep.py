@@ -16,13 +16,13 @@ from torch import Tensor
 
 from unfold.algebra import wide
 from unfold.layers import sweep as definition
-from unfold.layers.crossovers import AbsCrossover, KeepCrossover, Sites, VampireCrossover
+from unfold.layers.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, Sites, VampireCrossover
 from unfold.layers.slots import Scalar
 from unfold.layers.sweep import Linear, Rule
 from unfold.priors import Posterior, Prior
 
-VAMPIRE, KEEP, ABS = range(3)
-KINDS: dict[type, int] = {VampireCrossover: VAMPIRE, KeepCrossover: KEEP, AbsCrossover: ABS}
+VAMPIRE, KEEP, ABS, BOUNDED = range(4)
+KINDS: dict[type, int] = {VampireCrossover: VAMPIRE, KeepCrossover: KEEP, AbsCrossover: ABS, BoundedCrossover: BOUNDED}
 COUNTED_KEYS = 256  # sorting by counting takes N^2 steps
 
 
@@ -31,7 +31,7 @@ class RuleArrays(NamedTuple):
 
     kind: int
     gains: Tensor  # temperature, push, var, spread, keep_mean, var_step
-    scale: Tensor  # unit, 1 / unit, the log-odds of a non-zero
+    scale: Tensor  # unit, 1 / unit, the log-odds of a non-zero, the prior's largest power
     components: Tensor  # (K, 3): log weight, mean, variance
     table: Tensor  # the VAMPire crossover's
     log_odds_shift: Tensor
@@ -92,8 +92,10 @@ def _kernels(A: Tensor, y: Tensor, *others: Scalar) -> ModuleType | None:
 def _device_kernels(device: torch.device) -> ModuleType | None:
     if device.type == "cpu":
         return import_module("unfold.fast.sweep_numba")
-    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
-        return import_module("unfold.fast.sweep_triton")
+    nvidia = device.type == "cuda" and not torch.version.hip  # the kernels set a limit on registers that ROCm lacks
+    if nvidia and find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
+        kernels = import_module("unfold.fast.sweep_triton")
+        return kernels if kernels.can_launch(device) else None
     return None
 
 
@@ -110,7 +112,7 @@ def _arrays(rule: Rule) -> RuleArrays:
     return RuleArrays(
         KINDS[type(crossover)],
         torch.stack([wide(gain) if isinstance(gain, Tensor) else _constant(gain, shift.device) for gain in used]),
-        _constant((unit, 1 / unit, prior.log_odds), shift.device),
+        _constant((unit, 1 / unit, prior.log_odds, prior.largest_power / unit**2), shift.device),
         _constant(components, shift.device),
         wide(crossover.table) if isinstance(crossover, VampireCrossover) else _constant((0.0,), shift.device),
         shift.contiguous(),

@@ -9,6 +9,8 @@ Products with C^-1 sum over its rows. Triton spreads a row over threads, so such
 # Triton gives annotations a meaning of its own, so the kernels have only its constexpr.
 # mypy: allow-untyped-defs
 
+from subprocess import CalledProcessError
+
 import torch
 import triton
 import triton.language as tl
@@ -24,11 +26,22 @@ from unfold.priors import Posterior
 MAX_ROWS = MAX_FACTORISED_ROWS = 128  # a larger C^-1 does not fit the registers of a multiprocessor
 REGISTERS = {64: 168}  # per thread, by width: a sweep mostly waits, so six programs per multiprocessor beat four
 
-VAMPIRE, KEEP = tl.constexpr(fused.VAMPIRE), tl.constexpr(fused.KEEP)
+VAMPIRE, KEEP, BOUNDED = map(tl.constexpr, (fused.VAMPIRE, fused.KEEP, fused.BOUNDED))
 EPSILON = tl.constexpr(torch.finfo(torch.float64).eps)
 VAR_FLOOR = tl.constexpr(crossovers.VAR_FLOOR)
+LEAST_RATIO, NEGATIVE_WEIGHT = tl.constexpr(crossovers.LEAST_RATIO), tl.constexpr(crossovers.NEGATIVE_WEIGHT)
 TABLE_LOW, TABLE_HIGH = map(tl.constexpr, crossovers.TABLE_RANGE)
 LAST_KNOT = tl.constexpr(crossovers.TABLE_SIZE - 1)
+
+
+def can_launch(device: torch.device) -> bool:
+    """Triton builds its launcher at first use, and so needs a C compiler, Python's headers and a folder to write."""
+    try:
+        with torch.cuda.device(device):
+            _nothing[(1,)]()
+    except (RuntimeError, OSError, AssertionError, CalledProcessError):  # the assertion is for a missing libcuda
+        return False
+    return True
 
 
 def factorise(A: Tensor, noise_var: Tensor, sites: Sites, linear: Linear) -> None:
@@ -71,6 +84,11 @@ def _sizes(A: Tensor) -> dict[str, int]:
 
 
 @triton.jit
+def _nothing():
+    pass
+
+
+@triton.jit
 def _factorise(
     A, noise_var, site_mean, site_var, inverse, residual,
     A_stride, M: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
@@ -96,6 +114,7 @@ def _factorise(
     for k in range(M):  # symmetric Gauss-Jordan elimination, which leaves -C^-1
         row = tl.sum(tl.where(rows[:, None] == k, matrix, 0.0), 0)
         pivot = tl.sum(tl.where(rows == k, row, 0.0))
+        pivot = tl.where(pivot > 0, pivot, float("nan"))  # as where Cholesky's factorisation fails
         row = tl.where(rows == k, -1.0, row)
         crossed = (rows[:, None] == k) | (rows[None, :] == k)
         matrix = tl.where(crossed, 0.0, matrix) - row[:, None] * (row / pivot)[None, :]
@@ -116,7 +135,7 @@ def _sweep(
     A += vector * A_stride
     order += vector * T
     unit, per_unit, prior_log_odds = tl.load(scale), tl.load(scale + 1), tl.load(scale + 2).to(dtype)
-    temperature = tl.load(gains)
+    temperature, ceiling = tl.load(gains), tl.load(scale + 3).to(dtype)
 
     places, inside = _square(vector, rows, M)
     matrix = tl.load(start + places, inside, 0.0)
@@ -137,7 +156,7 @@ def _sweep(
         r = old_mean + (q * unit).to(dtype) * error_var  # (10)
         r_var = temperature * tl.maximum((1 - var * s).to(dtype) * error_var, old_var * EPSILON)
         estimate, estimate_var, probability = _denoise(r, r_var, log_odds, components, K)
-        new_mean, new_var = _crossover(estimate, estimate_var, r, r_var, old_mean, old_var, gains, table, KIND)
+        new_mean, new_var = _crossover(estimate, estimate_var, r, r_var, old_mean, old_var, gains, table, ceiling, KIND)
         new_mean, new_var = new_mean * unit, new_var * unit * unit
 
         weight = (new_var - var) / (1 + (new_var - var) * s)
@@ -187,18 +206,19 @@ def _component(r, r_var, precision, component):
 
 
 @triton.jit
-def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, KIND: tl.constexpr):
+def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, ceiling, KIND: tl.constexpr):
     """`Crossover.forward`."""
     push_gain, var_gain = tl.load(gains + 1), tl.load(gains + 2)
     spread, keep_mean = tl.load(gains + 3), tl.load(gains + 4)
     var_step = tl.load(gains + 5)
-    x_var, away = tl.maximum(x_var, VAR_FLOOR), push_gain * (x - r)
-    if KIND == VAMPIRE:
-        place = (tl.log(r_var) - TABLE_LOW) * LAST_KNOT / (TABLE_HIGH - TABLE_LOW)
-        place = tl.minimum(tl.where(place > 0, place, 0.0), LAST_KNOT)
-        knot = tl.minimum(place.to(tl.int32), LAST_KNOT - 1)
-        left, right = tl.load(table + knot), tl.load(table + knot + 1)
-        push = tl.exp(left + (place - knot) * (right - left)) * away
+    unfloored, x_var, away = x_var, tl.maximum(x_var, VAR_FLOOR), push_gain * (x - r)
+    if KIND == BOUNDED:
+        gap, least = 1 - unfloored / r_var, LEAST_RATIO * _look_up(r_var, table) * r_var
+        gap = tl.maximum(tl.maximum(gap, -NEGATIVE_WEIGHT * spread * gap), unfloored / ceiling)
+        var = tl.minimum(tl.maximum(tl.maximum(unfloored / gap, least), VAR_FLOOR), ceiling)
+        mean, var = x + var / r_var * away, var_gain * var
+    elif KIND == VAMPIRE:
+        push = _look_up(r_var, table) * away
         mean, var = x + push, var_gain * x_var + spread * push * push
     elif KIND == KEEP:
         gap = r_var - x_var
@@ -211,6 +231,16 @@ def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, KIND: tl.con
     if var_step != 1:
         var = old_var * tl.exp(var_step * tl.log(var / old_var))
     return mean + keep_mean * (old_mean - mean), var
+
+
+@triton.jit
+def _look_up(r_var, table):
+    """`VampireCrossover.factor`."""
+    place = (tl.log(r_var) - TABLE_LOW) * LAST_KNOT / (TABLE_HIGH - TABLE_LOW)
+    place = tl.minimum(tl.where(place > 0, place, 0.0), LAST_KNOT)
+    knot = tl.minimum(place.to(tl.int32), LAST_KNOT - 1)
+    left, right = tl.load(table + knot), tl.load(table + knot + 1)
+    return tl.exp(left + (place - knot) * (right - left))
 
 
 @triton.jit

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import energy, epsilon
+from unfold.errors import require_choice
 from unfold.layers.slots import Scalar
 from unfold.priors import Posterior, Prior
 
 VAR_FLOOR = 1e-8  # of the posterior variance, as in the paper, in multiples of a non-zero's power
 TABLE_RANGE = (-18.0, 9.0)  # of log(r_var / power)
 TABLE_SIZE = 4096
+LEAST_RATIO = 0.4  # of a bounded site's variance to r_var, in multiples of VAMPire's factor
+NEGATIVE_WEIGHT = 0.1  # what a bounded site keeps of the magnitude of a negative precision
 
 
 class Sites(NamedTuple):
@@ -39,12 +42,15 @@ class SiteGains(NamedTuple):
 class Crossover(nn.Module):
     """New sites from a posterior and the r = x + N(0, r_var) that it came from. Subclasses give the rule."""
 
+    floors_x_var = True
+    wide_sites = False  # whether non-zeros keep the prior's variance, so that the linear stage needs double precision
+
     def __init__(self, prior: Prior, complex_data: bool) -> None:
         super().__init__()
         self.prior = prior
 
     def forward(self, posterior: Posterior, r: Tensor, r_var: Tensor, old: Sites, gains: SiteGains) -> Sites:
-        x_var = posterior.var.clamp_min(VAR_FLOOR * self.prior.active_power)
+        x_var = posterior.var.clamp_min(VAR_FLOOR * self.prior.active_power) if self.floors_x_var else posterior.var
         new = self.rule(posterior.mean, x_var, r, r_var, old, gains)
         mean = new.mean + gains.keep_mean * (old.mean - new.mean)
         return Sites(mean, old.var * (new.var / old.var) ** gains.var_step)
@@ -87,14 +93,37 @@ class VampireCrossover(Crossover):
         with torch.device("cpu"):
             self.register_buffer("table", log_factor_table(prior, complex_data), persistent=False)
 
-    def rule(self, x: Tensor, x_var: Tensor, r: Tensor, r_var: Tensor, old: Sites, gains: SiteGains) -> Sites:
+    def factor(self, r_var: Tensor) -> Tensor:
         low, high = TABLE_RANGE
         place = (torch.log(r_var / self.prior.active_power) - low) * ((TABLE_SIZE - 1) / (high - low))
         place = place.nan_to_num().clamp(0, TABLE_SIZE - 1)
         knot = place.long().clamp_max(TABLE_SIZE - 2)
         table = self.table.to(place.dtype)
-        push = gains.push * torch.lerp(table[knot], table[knot + 1], place - knot).exp() * (x - r)
+        return torch.lerp(table[knot], table[knot + 1], place - knot).exp()
+
+    def rule(self, x: Tensor, x_var: Tensor, r: Tensor, r_var: Tensor, old: Sites, gains: SiteGains) -> Sites:
+        push = gains.push * self.factor(r_var) * (x - r)
         return Sites(x + push, gains.var * x_var + gains.spread * energy(push))
+
+
+class BoundedCrossover(VampireCrossover):
+    """(9) for a prior with Gaussian parts, with the site's variance held where wrong entries do not lock in.
+
+    There VAMPire gives a non-zero the variance r_var, and so counts y again in every iteration. Here its averaged
+    factor only bounds the trust in a zero, so that r_var shrinks no faster than the errors do. A negative precision
+    marks an entry in doubt, whose site becomes wide, but no wider than the prior's strongest component. The mean
+    follows the variance, so that the linear stage still reproduces the denoiser's x.
+    """
+
+    floors_x_var = False  # that would pass for doubt where r_var is as small: the site's variance has the floor
+    wide_sites = True
+
+    def rule(self, x: Tensor, x_var: Tensor, r: Tensor, r_var: Tensor, old: Sites, gains: SiteGains) -> Sites:
+        floor, ceiling = VAR_FLOOR * self.prior.active_power, self.prior.largest_power
+        gap = 1 - x_var / r_var
+        gap = torch.maximum(torch.maximum(gap, -NEGATIVE_WEIGHT * gains.spread * gap), x_var / ceiling)
+        var = torch.maximum(x_var / gap, LEAST_RATIO * self.factor(r_var) * r_var).clamp(floor, ceiling)
+        return Sites(x + gains.push * var / r_var * (x - r), gains.var * var)
 
 
 @lru_cache(maxsize=32)
@@ -109,4 +138,17 @@ def log_factor_table(prior: Prior, complex_data: bool) -> Tensor:
     return torch.from_numpy(spline(torch.linspace(*TABLE_RANGE, TABLE_SIZE, dtype=torch.float64).numpy()))
 
 
-CROSSOVERS: dict[str, type[Crossover]] = {"vampire": VampireCrossover, "keep": KeepCrossover, "abs": AbsCrossover}
+CROSSOVERS: dict[str, type[Crossover]] = {
+    "vampire": VampireCrossover,
+    "keep": KeepCrossover,
+    "abs": AbsCrossover,
+    "bounded": BoundedCrossover,
+}
+
+
+def named_crossover(name: str, prior: Prior, complex_data: bool, printed: str = "vampire") -> Crossover:
+    """By "auto", a discrete prior, which is the paper's setting, gets the `printed` rule and any other "bounded"."""
+    require_choice("crossover", name, ("auto", *CROSSOVERS))
+    if name == "auto":
+        name = "bounded" if any(prior.variances) else printed
+    return CROSSOVERS[name](prior, complex_data)

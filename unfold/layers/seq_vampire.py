@@ -54,7 +54,7 @@ class SequentialVampire(SiteLayer):
         gains, sites, linear, counters = self.gains(), state.sites, state.linear, state.progress.counters
         A = self.A(measurement.A)
         if linear is None or self.refresh:
-            noise_var = gains.noise * measurement.known_noise_var()
+            noise_var = self.noise_var(measurement, gains)
             linear = factorise(A, measurement.y, noise_var, sites, self.schedule.needs_variances)
         variances = sites.var if linear.s is None else sites.var * (1 - sites.var * linear.s)  # Phi_jj
         order = self.schedule(variances.detach().squeeze(1), state.progress)
@@ -72,6 +72,7 @@ class SequentialVampire(SiteLayer):
         return SequentialState(*posterior, sites, Progress(counters, state.progress.seed), linear)
 
     def multiplications(self, M: int, N: int) -> int:
+        M = self.rows(M, N)
         update = 2 * M * M + (M * N if self.schedule.needs_variances else 0)
         return self.schedule.length(N) * update + (gaussian.multiplications(M, N) if self.refresh else 0)
 

@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import abs2, squared_length, times, total
+from unfold.algebra import abs2, norm2, squared_length, times, total, wide
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
 from unfold.layers.crossovers import Crossover, SiteGains, Sites
 from unfold.layers.slots import Gains
 from unfold.measurement import Measurement
 from unfold.priors import Posterior
+
+LEAST_NOISE = 1e-7  # of the power of y, for wide sites: beside their variance, a smaller r_var is lost in rounding
 
 
 class VampireState(NamedTuple):
@@ -47,6 +49,23 @@ class SiteLayer(Layer):
         self.A, self.B = A or nn.Identity(), B
         self.gains = gains(SiteGains())
 
+    @property
+    def learns_matrices(self) -> bool:
+        """A_t and B_t have the user's M rows, so that such a layer cannot shorten a tall problem."""
+        return self.B is not None or not isinstance(self.A, nn.Identity)
+
+    def prepare(self, measurement: Measurement) -> Measurement:
+        return measurement if self.learns_matrices else gaussian.shortened(measurement)
+
+    def rows(self, M: int, N: int) -> int:
+        return M if self.learns_matrices else gaussian.rows(M, N)
+
+    def noise_var(self, measurement: Measurement, gains: SiteGains) -> Tensor:
+        noise_var = gains.noise * measurement.known_noise_var()
+        if not self.crossover.wide_sites:
+            return noise_var
+        return torch.maximum(noise_var, LEAST_NOISE * norm2(measurement.y) / measurement.matrix.measurements())
+
     def first_sites(self, measurement: Measurement) -> Sites:
         return Sites(measurement.zeros() + self.prior.mean, measurement.full(self.prior.var, measurement.matrix.N))
 
@@ -60,8 +79,12 @@ class SiteLayer(Layer):
     def variances(self, state: VampireState, measurement: Measurement) -> tuple[Tensor, Tensor | None]:
         return state.x_var, measurement.noise_var
 
+    def nonzero(self, state: VampireState) -> Tensor:
+        return state.active
+
     def workspace(self, M: int, N: int) -> int:
-        return gaussian.workspace(M, N)
+        numbers = gaussian.workspace(M, N) if self.learns_matrices else gaussian.shortened_workspace(M, N)
+        return numbers * (2 if self.crossover.wide_sites else 1)
 
 
 class Vampire(SiteLayer):
@@ -90,19 +113,23 @@ class Vampire(SiteLayer):
         return VampireState(*posterior, sites, r, r_var)
 
     def linear_stage(self, sites: Sites, measurement: Measurement, gains: SiteGains) -> tuple[Tensor, Tensor]:
-        A, noise_var = self.A(measurement.A), gains.noise * measurement.known_noise_var()
-        residual = measurement.y - times(A, sites.mean)
-        if self.B is None:
+        A, y, noise_var = self.A(measurement.A), measurement.y, self.noise_var(measurement, gains)
+        B = None if self.B is None else self.B(A.mH)
+        if self.crossover.wide_sites:
+            A, B, noise_var, sites = wide(A), None if B is None else wide(B), wide(noise_var), Sites(*map(wide, sites))
+        residual = y - times(A, sites.mean)
+        if B is None:
             q, s = gaussian.project(A, sites.var, noise_var, residual)
             response = s = s.clamp_min(1e-30)
             error_var = 1 / s
         else:
             factor = gaussian.covariance_factor(A, sites.var, noise_var)
-            filters = gaussian.whiten(factor, self.B(A.mH).mH).conj()
+            filters = gaussian.whiten(factor, B.mH).conj()
             q = gaussian.whiten(factor, residual.mT).mT @ filters
             response = (filters * gaussian.whiten(factor, A)).sum(1, keepdim=True) + 1e-15
             error_var = squared_length(filters, 1).clamp_min(1e-15) / abs2(response)
-        return sites.mean + q / response, gains.temperature * gaussian.cavity_var(error_var, sites.var)
+        r, r_var = sites.mean + q / response, gaussian.cavity_var(error_var, sites.var)
+        return r.to(y.dtype), gains.temperature * r_var.to(y.real.dtype)
 
     def multiplications(self, M: int, N: int) -> int:
-        return gaussian.multiplications(M, N) + (0 if self.B is None else M * M * N // 2)
+        return gaussian.multiplications(self.rows(M, N), N) + (0 if self.B is None else M * M * N // 2)

@@ -207,7 +207,8 @@ class Network(nn.Module):
         """From now on, run under `torch.compile(**options)` wherever no gradient is needed.
 
         If that fails, the network warns once and goes on uncompiled. `mode="reduce-overhead"` adds CUDA graphs. On a
-        GPU, y is then not searched for NaN: such a vector's answer is NaN.
+        GPU, y is then not searched for NaN: such a vector's answer is NaN. A sequential sweep is unrolled coordinate by
+        coordinate, so `seq_vampire` takes minutes to compile at all but the smallest sizes.
         """
         self._compiled = Compiled(Network.estimate, **options)
 

@@ -32,10 +32,13 @@ class Compiled:
         """Each `variant` has compiled code of its own."""
         if self.failed:
             return self.function(*arguments)
-        if variant not in self.variants:
-            self.variants[variant] = torch.compile(_renamed(self.function), **self.options)
         try:
-            return self.variants[variant](*arguments)
+            if variant in self.variants:
+                return self.variants[variant](*arguments)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # they are left off on purpose
+                self.variants[variant] = torch.compile(_renamed(self.function), **self.options)
+                return self.variants[variant](*arguments)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a missing compiler, header or library each fails in a way of its own

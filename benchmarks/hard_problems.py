@@ -29,8 +29,8 @@ def oracle_errors(problem: Draw) -> np.ndarray:
     errors = []
     for x in problem.x:
         A, power = problem.A[:, x != 0], np.mean(x[x != 0] ** 2) if x.any() else 1
-        squares = np.linalg.eigvalsh(A.T @ A).clip(0)
-        errors.append(np.sum(problem.noise_var / (squares + problem.noise_var / power + 1e-300)))
+        squares, noise_var = np.linalg.eigvalsh(A.T @ A).clip(0), problem.noise_var or 1e-12 * power
+        errors.append(np.sum(noise_var / (squares + noise_var / power)))
     return np.array(errors)
 
 

@@ -46,7 +46,7 @@ def shortest_network(problem, target, device):
 
 def recover_anew(A, y, *method, **options):
     """`recover` as on a matrix that it has not seen, so that the SVD counts."""
-    unfold.recovery._last_matrix = None
+    unfold.recovery.door._last_matrix = None
     return unfold.recover(A, y, *method, **options).x
 
 

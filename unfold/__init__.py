@@ -10,7 +10,8 @@ from unfold.measurement import Measurement
 from unfold.network import Network
 from unfold.priors import Prior, bernoulli_gaussian, discrete, gaussian_mixture, ternary
 from unfold.problems.problem import Problem
-from unfold.recovery import Result, recover
+from unfold.recovery.door import recover
+from unfold.result import Result
 
 if TYPE_CHECKING:
     from unfold.evaluation.run import evaluate

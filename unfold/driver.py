@@ -1,39 +1,21 @@
-"""The one loop that runs a solver: it stops each vector, drops finished ones and notices divergence."""
+"""The one loop that runs a solver: it stops each vector, and drops the finished ones."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, norm2, rows_of
+from unfold.algebra import rows_of
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
-
-
-class Solution(NamedTuple):
-    """One row per vector."""
-
-    x: Tensor
-    x_var: Tensor | None  # (batch, 1, N)
-    noise_var: Tensor | None  # (batch, 1, 1), as are the rest
-    iterations: Tensor
-    ok: Tensor
-
-    @staticmethod
-    def combine(function: Callable[..., Tensor], *solutions: "Solution") -> "Solution":
-        """`function` of the solutions' fields, one field at a time."""
-        fields: list[Any] = [None if parts[0] is None else function(*parts) for parts in zip(*solutions)]
-        return Solution(*fields)
-
-    def where(self, keep: Tensor, other: "Solution") -> "Solution":
-        return Solution.combine(lambda own, others: own.where(keep, others), self, other)
+from unfold.solution import Solution, Status
 
 
 def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
     """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.
 
-    The solution is in the layers' units, and `ok` where the vector settled or, if `exact`, everywhere.
+    The solution is in the layers' units. A vector that reaches the limit is unsettled, unless `exact`.
     """
     layer, batch = layer_at(0), len(measurement.y)
     state = layer.init(measurement)
@@ -79,29 +61,9 @@ def _rounded_up(count: int) -> int:
 
 
 def _solution(layer: Layer, iteration: int, state: Any, measurement: Measurement, settled: Tensor) -> Solution:
-    (batch, _, N), ok = state.x.shape, settled.view(-1, 1, 1)
+    batch, _, N = state.x.shape
     x_var, noise_var = layer.variances(state, measurement)
     x_var = None if x_var is None else x_var.expand(batch, 1, N)
     noise_var = None if noise_var is None else noise_var.expand(batch, 1, 1)
-    return Solution(state.x, x_var, noise_var, torch.full_like(ok, iteration, dtype=torch.long), ok)
-
-
-def explains(x: Tensor, measurement: Measurement) -> Tensor:
-    """False where x has diverged: it explains y far worse than zero does."""
-    return norm2(measurement.residual(x)) <= 2 * norm2(measurement.y) + 1e-10
-
-
-def in_user_units(solution: Solution, measurement: Measurement) -> Solution:
-    """A vector that has diverged is not `ok`. If not finite, it becomes 0."""
-    x, x_var, noise_var, iterations, ok = solution
-    ok = ok & explains(x, measurement)
-    x = measurement.coefficients(x)
-    finite = x.sum((1, 2), keepdim=True).isfinite()
-    if not finite.all():
-        x, ok = torch.where(finite, x, 0), ok & finite
-    if x_var is not None:
-        x_var = measurement.coefficients(measurement.coefficients(x_var))
-    if measurement.unit is not None:
-        noise_var = None if noise_var is None else noise_var * abs2(measurement.unit)
-        ok = ok | (measurement.unit == 0)
-    return Solution(x, x_var, noise_var, iterations, ok)
+    status = ~settled.view(-1, 1, 1) * Status.UNSETTLED
+    return Solution(state.x, x_var, noise_var, torch.full_like(status, iteration), status, layer.nonzero(state))

@@ -11,11 +11,12 @@ from unfold.algebra import abs2, mean, nonzero, rows_of, total, wide
 from unfold.limits import require_memory
 
 Value = TypeVar("Value")
+LARGEST_BATCH = 2**14  # matrices for one call of the eigensolver, which is reported to fail on GPUs at twice that
 RANK_CUT = 1e-6  # singular values below this share of the largest count as zero
 
 
 def once(method: Callable[..., Value]) -> Callable[..., Value]:
-    """Remember a method's result. What a compiler or exporter traces is not a real tensor, and is not kept."""
+    """Remember with a matrix what a method or function makes of it. What a compiler traces is not kept."""
 
     @wraps(method)
     def remembered(self: "Matrix", *arguments: Any) -> Value:
@@ -99,7 +100,8 @@ class Matrix:
     def normalised(self, each_column: bool) -> "Matrix":
         """Scaled to ||A||_F^2 = N: as a whole, or to unit columns."""
         squares = abs2(wide(self.A)).sum(1, keepdim=True)
-        unit = nonzero((squares if each_column else mean(squares)).sqrt().to(self.row_weight.dtype))
+        squares = squares.where(squares > 0, squares.amax(-1, keepdim=True)) if each_column else mean(squares)
+        unit = nonzero(squares.sqrt().to(self.row_weight.dtype))
         return Matrix(self.A / unit, unit)
 
     @once
@@ -113,7 +115,8 @@ class Matrix:
         needed = len(self.A) * doubles * (16 if self.A.is_complex() else 8)
         require_memory(needed, f"the SVD of a {self.M}x{self.N} matrix", self.A.device)
         A, tall = wide(self.A), self.M > self.N
-        squares, vectors = torch.linalg.eigh(A.mH @ A if tall else A @ A.mH)
+        grams = (A.mH @ A if tall else A @ A.mH).split(LARGEST_BATCH)
+        squares, vectors = map(torch.cat, zip(*map(torch.linalg.eigh, grams)))
         kept = (squares > RANK_CUT**2 * squares[:, -1:]).unsqueeze(1)
         U = (A @ vectors * squares.clamp_min(1e-300).rsqrt().unsqueeze(1) if tall else vectors) * kept
         Phi, weight = U.mH @ A, kept.to(self.row_weight.dtype)
@@ -127,19 +130,5 @@ class Matrix:
     def largest_square(self) -> Tensor:
         """||A||_2^2, or 1 for a matrix of zeros."""
         A = self.A if self.M <= self.N else self.A.mH
-        return nonzero(torch.linalg.eigvalsh(A @ A.mH)[:, -1:, None])
-
-    @once
-    def coherence(self) -> Tensor:
-        """The largest |cosine| between two columns of a rotated matrix, as (1 or batch,).
-
-        The strongest direction is left out: a mean that all columns share makes them alike, but does no harm.
-        """
-        strongest = self.row_energy().argmax(-1, keepdim=True)
-        A = self.A * (torch.arange(self.M, device=self.A.device).view(-1, 1) != strongest)
-        A = A * (abs2(A).sum(1, keepdim=True) + 1e-12).rsqrt()
-        largest = self.row_weight.new_zeros(len(A))
-        for first in range(0, self.N, 512):
-            block = A[..., first : first + 512]
-            largest = torch.maximum(largest, abs2(block.mH @ A[..., first:]).triu(1).amax((1, 2)))
-        return largest.sqrt()
+        squares = [torch.linalg.eigvalsh(grams) for grams in (A @ A.mH).split(LARGEST_BATCH)]
+        return nonzero(torch.cat(squares)[:, -1:, None])

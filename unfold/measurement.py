@@ -37,7 +37,7 @@ class Measurement(NamedTuple):
         return self.y.real.new_full((self.y.shape[0], 1, length), value)
 
     def residual(self, x: Tensor) -> Tensor:
-        return self.y - times(self.A, x)
+        return self.y - times(self.A, x.to(self.y.dtype))
 
     def residual_energy(self, x: Tensor) -> Tensor:
         """||y - A x||^2 per snapshot, over all the measurements that the rows stand for."""

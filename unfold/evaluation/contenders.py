@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from unfold import pretrained
 from unfold.checkpoint import load
 from unfold.config import SweepConfig
 from unfold.errors import require
@@ -19,6 +18,7 @@ from unfold.models import Setting
 from unfold.network import Network
 from unfold.paths import PRETRAINED
 from unfold.problems.source import Batch, Source
+from unfold.recovery import default
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 HERE = "on this problem"
@@ -99,7 +99,7 @@ class Recover(Contender):
         self.label = label
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
-        yield estimate_from(pretrained.solve(batch.measurement, None).x, batch)
+        yield estimate_from(default.solve(batch.measurement).x.to(batch.measurement.y.dtype), batch)
 
 
 def _training_of(network: Network, problem: Source) -> str:

@@ -2,38 +2,35 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from unfold import pretrained
-from unfold.driver import Solution, in_user_units, iterate
-from unfold.errors import require
+from unfold.driver import iterate
+from unfold.errors import require, require_choice
 from unfold.inputs import as_batch, as_tensor, chunk_size, pick_device, require_finite, working_dtype
 from unfold.layers.base import Layer
 from unfold.layers.schedules import Schedule
 from unfold.limits import require_memory
+from unfold.machine import plain_arithmetic
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
-from unfold.methods import solver
+from unfold.methods import METHODS, solver
 from unfold.network import Network
+from unfold.recovery import default
+from unfold.recovery.intercept import intercept_of, without_constant
+from unfold.result import Result, collect
+from unfold.solution import Solution, in_user_units
 
+NAMES = *METHODS, "search"
 REMEMBERED_ENTRIES = 2**24  # the last matrix is kept, with its SVD, if it is no larger
 _last_matrix: Matrix | None = None
 
 
-class Result(NamedTuple):
-    """NumPy arrays if y was one, and tensors if y was a tensor. `...` are y's leading axes."""
-
-    x: Any  # (..., N)
-    x_var: Any  # like x: its posterior variance, or None if the method has none
-    noise_var: Any  # (...): as estimated or given, or None
-    iterations: Any  # (...)
-    ok: Any  # (...): False where the answer should not be trusted
-
-
 @torch.no_grad()
+@plain_arithmetic()
 def recover(
     A: Any,
     y: Any,
@@ -42,16 +39,18 @@ def recover(
     iterations: int | None = None,
     noise_var: Any = None,
     joint: bool = False,
+    intercept: bool = False,
     device: str | torch.device | None = None,
     **options: Any,
 ) -> Result:
     """Estimate a sparse x from y = A x + w.
 
     y is (..., M), or (..., snapshots, M) if `joint`, where the snapshots share one support. A is (M, N), or
-    (..., M, N) with a matrix per vector. `noise_var` is a number, or one per vector.
+    (..., M, N) with a matrix per vector. `noise_var` is a number, or one per vector. With `intercept`, y = A x + c + w
+    for an unknown constant c in each vector and snapshot.
 
-    `method` is the name of an untrained solver, which takes the `options`; a trained network; or your own layer. By
-    default the pretrained networks are used. `iterations` runs exactly so many; without it each vector stops by its
+    `method` is the name of an untrained solver, which takes the `options`; a trained network; or your own layer. The
+    default needs no tuning. `iterations` runs exactly so many; without it each vector stops by its
     own rule. The work is done on `device`, by default y's, and the result is on y's device and in its precision.
     """
     wants_numpy = not isinstance(y, Tensor)
@@ -63,6 +62,8 @@ def recover(
     matrices = A.reshape(-1, M, N)
     whole = isinstance(iterations, int) or hasattr(iterations, "__index__")
     require(iterations is None or (whole and iterations > 0), f"iterations must be 1 or more, not {iterations}")
+    require(isinstance(intercept, bool | np.bool_), f"intercept must be True or False, not {intercept!r}")
+    require(M > 1 or not intercept, "an intercept needs at least two measurements")
     device = y.device if device is None else pick_device(device)
 
     prior = options.get("prior")
@@ -76,9 +77,6 @@ def recover(
         1
     ] * N * dtype.itemsize
     size = chunk_size(cost, device, f"one vector of a {M}x{N} problem with this method")
-    require_memory(
-        2 * len(batch) * batch.shape[1] * N * dtype.itemsize, f"the result for {len(batch)} vectors", y.device
-    )
     require_finite(A, "A")
     require_finite(y, "y")
     noise = None
@@ -86,24 +84,23 @@ def recover(
         noise = _per_vector(as_tensor(noise_var, "noise_var"), lead, "noise_var")
         require(not noise.is_complex() and ((noise >= 0) & noise.isfinite()).all(), "noise_var must be 0 or more")
         noise = noise.to(device, torch.float64).reshape(-1, 1, 1)
-    shared = _remembered(matrices.to(device, dtype)) if len(matrices) == 1 else None
-    require(shared is None or shared.A.any(), "A is all zeros")
 
-    real, shape = dtype.to_real(), (len(batch), batch.shape[1], N)
-    like = [(shape, dtype), (shape, real), *(((len(batch), 1, 1), kind) for kind in (real, torch.long, torch.bool))]
-    outputs: list[Any] = [torch.empty(sizes, dtype=kind, device=y.device) for sizes, kind in like]
-    for first in range(0, len(batch), size):
-        rows = slice(first, first + size)
-        matrix = shared or Matrix(_take(matrices, which_matrix, rows).to(device, dtype))
+    def seen_A(some: Tensor) -> Tensor:
+        return (without_constant(some.mT).mT if intercept else some).to(device, dtype)
+
+    shared = _remembered(seen_A(matrices)) if len(matrices) == 1 else None
+    require(shared is None or shared.A.any(), "every column of A is constant" if intercept else "A is all zeros")
+
+    def solve_rows(rows: slice) -> Solution:
+        matrix = shared or Matrix(seen_A(_take(matrices, which_matrix, rows)))
         chunk_noise = noise if noise is None or len(noise) == 1 else noise[rows]
-        for position, part in enumerate(solve(Measurement(batch[rows].to(device, dtype), matrix, chunk_noise))):
-            if part is None:
-                outputs[position] = None
-            else:
-                outputs[position][rows] = part
-    shapes = [(*y.shape[:-1], N)] * 2 + [lead] * 3
-    outputs = [None if part is None else part.reshape(shape) for part, shape in zip(outputs, shapes)]
-    return Result(*(part.numpy() if wants_numpy and part is not None else part for part in outputs))
+        chunk = without_constant(batch[rows]) if intercept else batch[rows]
+        return solve(Measurement(chunk.to(device, dtype), matrix, chunk_noise))
+
+    result = collect(solve_rows, size, y, joint, N, dtype)
+    if intercept:
+        result = result._replace(intercept=intercept_of(A, y, result.x, joint))
+    return result.numpy() if wants_numpy else result
 
 
 def _choose(
@@ -119,11 +116,17 @@ def _choose(
     """The function that solves a chunk, and the numbers it holds per vector."""
     require(isinstance(method, str) or not options, f"{', '.join(options)} can only be given with a named method")
     if method is None:
-        return lambda chunk: pretrained.solve(chunk, iterations), Layer().workspace(M, N)
+        return lambda chunk: default.solve(chunk, iterations), Layer().workspace(M, N)
+    if isinstance(method, str):
+        require_choice("method", method, NAMES)
+    if method == "search":
+        require(not options, f"search has no option {', '.join(options)}: it takes none")
+        return lambda chunk: default.search_alone(chunk, iterations), Layer().workspace(M, N)
     layer_at: Callable[[int], Layer]
     if isinstance(method, Network):
-        require(method.dictionary is None, "this network has its own dictionary: call it as net(y)")
-        require(not method.bound_to_matrix, "this network's A_t and B_t belong to its own matrix: call it as net(y)")
+        instead = "leave out --matrix, or call net.recover(y)"
+        require(method.dictionary is None, f"this network has its own dictionary: {instead}")
+        require(not method.bound_to_matrix, f"this network's A_t and B_t belong to its own matrix: {instead}")
         require(
             not method.bound_to_grid or method.setting.N == N, f"this network's M-step needs N = {method.setting.N}"
         )

@@ -1,0 +1,1 @@
+"""`unfold.recover`: its door, and the stages that it runs by default."""

@@ -1,0 +1,88 @@
+"""What `recover` does by default: a short list of stages, each with one gate.
+
+    stage          gate                                           cures
+    fast layers    the matrix is neither small nor misleading
+    search         every other matrix, or an unsettled vector     columns that are alike
+    smooth prior   the search's support is vague                  signals that are compressible, not sparse
+    weak columns   the columns differ in strength                 false entries that are huge in the user's units
+    peeling        a few entries hold nearly all the energy       weak entries hidden by strong ones
+    quiet start    the fast layers' support is in doubt           signal taken for noise, near the phase transition
+
+All take a whitened measurement.
+"""
+
+import torch
+
+from unfold.measurement import Measurement
+from unfold.recovery.columns import judge_weak_columns
+from unfold.recovery.fast_layers import fast_layers, quiet_layers
+from unfold.recovery.peeling import peeled
+from unfold.recovery.search import search
+from unfold.recovery.self_test import misleads
+from unfold.recovery.smooth import smoothed
+from unfold.recovery.trust import better, crowded, in_doubt, verdict
+from unfold.solution import Solution, Status, in_user_units, redo
+
+FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
+
+
+def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
+    """The answer in the user's units. With `iterations` there are just so many fast layers, and no second tries."""
+    matrix = measurement.matrix
+    if iterations is not None:
+        whitened = measurement.whitened()
+        solution = _layers(whitened, iterations).flagged(misleads(matrix).view(-1, 1, 1), Status.UNCERTAIN)
+        return _finished(solution, whitened)
+    if min(matrix.M, matrix.N) <= FEW or (hard := misleads(matrix)).all():
+        return _by_search(measurement)
+    if not hard.any():
+        return _by_layers(measurement)
+    groups = hard.nonzero().flatten(), (~hard).nonzero().flatten()
+    parts = _by_search(measurement.rows(groups[0])), _by_layers(measurement.rows(groups[1]))
+    return Solution.combine(lambda *fields: torch.cat(fields)[torch.cat(groups).argsort()], *parts)
+
+
+def search_alone(measurement: Measurement, iterations: int | None = None) -> Solution:
+    """`method="search"`: the sparse posterior, with no second tries."""
+    whitened = measurement.in_double().whitened()
+    return _finished(judge_weak_columns(search(whitened, iterations), whitened), whitened)
+
+
+def _by_layers(measurement: Measurement) -> Solution:
+    whitened = measurement.whitened()
+    solution = peeled(_layers, whitened, glance=8)
+    if whitened.noise_var is None:
+        solution = redo(in_doubt(solution, whitened) | solution.unsettled, _quiet_start, solution, whitened)
+    if solution.unsettled.any():  # past the phase transition the search does no better, and takes the longest
+        hopeless = in_doubt(solution, whitened) & crowded(solution, whitened)
+        solution = redo(solution.unsettled & ~hopeless, _search_on, solution, whitened)
+    return _finished(solution, whitened)
+
+
+def _by_search(measurement: Measurement) -> Solution:
+    """In double precision from the start, or rounding that depends on the batch would steer the sampler."""
+    whitened = measurement.in_double().whitened()
+    return _finished(peeled(_search, whitened, glance=1), whitened)
+
+
+def _finished(solution: Solution, measurement: Measurement) -> Solution:
+    return in_user_units(verdict(solution, measurement), measurement)
+
+
+def _layers(measurement: Measurement, iterations: int | None) -> Solution:
+    return judge_weak_columns(fast_layers(measurement, iterations), measurement)
+
+
+def _search(measurement: Measurement, iterations: int | None, start: Solution | None = None) -> Solution:
+    solution = judge_weak_columns(search(measurement, iterations, start), measurement)
+    return (solution if iterations else smoothed(solution, measurement))._replace(nats=None)
+
+
+def _search_on(solution: Solution, measurement: Measurement) -> Solution:
+    return _search(measurement.in_double(), None, solution).after(solution)
+
+
+def _quiet_start(solution: Solution, measurement: Measurement) -> Solution:
+    """Where the noise is real, this ends in doubt again, and is dropped."""
+    second = judge_weak_columns(quiet_layers(measurement), measurement).after(solution)
+    return solution.where(in_doubt(second, measurement), better(solution, second, measurement))

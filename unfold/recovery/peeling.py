@@ -1,0 +1,60 @@
+"""Beside a few strong entries, weak ones look like noise. So the solver also tries y without the strong ones.
+
+No statistic of the residual tells many weak entries from noise. Only solving does, so a glance of a few iterations
+comes first, and the work goes on where that halves the residual.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import degrees, energy, total
+from unfold.measurement import Measurement
+from unfold.recovery.self_test import easy_count
+from unfold.recovery.trust import better
+from unfold.solution import Solution, redo
+
+STRONG = 1000.0  # |x|^2 / x_var
+LEAD = 16.0  # nats for each real number per coordinate: a settled answer does not yield to one that fits the noise
+
+Solver = Callable[[Measurement, int | None], Solution]  # with the number of iterations, or by its own rule
+
+
+def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3) -> Solution:
+    def at_a_glance(solution: Solution, measurement: Measurement) -> Solution:
+        rest, unit = _without_strong(solution, measurement)
+        left = rest.residual_energy(solver(rest, glance).x) * unit**2
+        return redo(left < measurement.residual_energy(solution.x) / 2, in_full, solution, measurement)
+
+    def in_full(solution: Solution, measurement: Measurement) -> Solution:
+        (rest, unit), strong = _without_strong(solution, measurement), _strong(solution)
+        weak = peeled(solver, rest, glance, peels - 1).times(unit)
+        assert weak.x_var is not None and weak.noise_var is not None and weak.nonzero is not None
+        x_var, nonzero = torch.maximum(weak.x_var, strong * weak.noise_var), weak.nonzero.where(~strong, 1)
+        both = weak._replace(x=solution.x * strong + weak.x, x_var=x_var, nonzero=nonzero).after(solution)
+        return better(solution, both, measurement, LEAD * degrees(both.x))
+
+    solution = solver(measurement, None)
+    return redo(_dominated(solution, measurement), at_a_glance, solution, measurement) if peels else solution
+
+
+def _dominated(solution: Solution, measurement: Measurement) -> Tensor:
+    """Whether strong entries make up 99% of x, with room for more non-zeros, and noise in which those could hide."""
+    assert solution.nonzero is not None and solution.noise_var is not None
+    room = (total(solution.nonzero) < easy_count(measurement.matrix)) & (solution.noise_var > 1e-12)
+    if not room.any():
+        return room
+    return room & (total(energy(solution.x) * _strong(solution)) > 0.99 * total(energy(solution.x)))
+
+
+def _strong(solution: Solution) -> Tensor:
+    assert solution.x_var is not None
+    return energy(solution.x) > STRONG * solution.x_var
+
+
+def _without_strong(solution: Solution, measurement: Measurement) -> tuple[Measurement, Tensor]:
+    """The rest of y at unit power, and what it was divided by."""
+    rest = measurement._replace(y=measurement.residual(solution.x * _strong(solution)), unit=None).at_unit_power()
+    assert rest.unit is not None
+    return rest, rest.unit

@@ -1,0 +1,80 @@
+"""Whether a matrix misleads the fast layers: they solve vectors whose truth is known, and must know their own error.
+
+Coherence cannot tell: spikes and cosines do no harm at a cosine of 0.72, while a decimated filter ruins the answer at
+0.66. It only spares most matrices the test.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unfold.algebra import abs2, norm2, times, total
+from unfold.matrix import Matrix, once
+from unfold.measurement import Measurement
+from unfold.recovery.fast_layers import fast_layers
+
+HARMLESS_COSINE = 0.6
+MOST_COMPARED = 4096  # columns that are compared with all others, so that the cost grows only in proportion to N
+TRIALS = {20: 64, 50: 32}  # vectors at each SNR in dB
+SURPRISE = 1.25  # the factor by which the true error may exceed the expected one
+
+
+@once
+def easy_count(Phi: Matrix) -> Tensor:
+    """A number of non-zeros that is well within reach of a rotated matrix, as (1 or batch, 1, 1).
+
+    Only the strong directions count, measured against the second strongest: the first may be a mean.
+    """
+    squares = Phi.row_energy()
+    second = squares.topk(min(2, Phi.M)).values[..., -1:]
+    rank = total(squares > 1e-5 * second).clamp_min(1)
+    return (rank / (2.6 * (8 * math.e * Phi.N / rank).log())).round().clamp_min(1)
+
+
+@once
+def misleads(matrix: Matrix) -> Tensor:
+    """For each matrix, as (1 or batch,)."""
+    Phi = matrix.normalised(True).rotation(False).Phi
+    cosines = _nearest_cosines(Phi)
+    failed = cosines.amax(-1) > HARMLESS_COSINE
+    for suspect in failed.nonzero().flatten().tolist():
+        failed[suspect] = _fails(Phi.rows(slice(suspect, suspect + 1)), cosines[suspect])
+    return failed
+
+
+def _nearest_cosines(Phi: Matrix) -> Tensor:
+    """For each column, the largest |cosine| with another, as (1 or batch, N).
+
+    The strongest direction is left out: a mean that all columns share makes them alike, but does no harm.
+    """
+    strongest = Phi.row_energy().argmax(-1, keepdim=True)
+    A = Phi.A * (torch.arange(Phi.M, device=Phi.A.device).view(-1, 1) != strongest)
+    A = A * (abs2(A).sum(1, keepdim=True) + 1e-12).rsqrt()
+    largest = A.real.new_zeros(len(A), Phi.N)
+    compared = torch.arange(0, Phi.N, math.ceil(Phi.N / MOST_COMPARED), device=A.device)
+    for block in compared.split(256):
+        squares = abs2(A[..., block].mH @ A)
+        squares[:, torch.arange(len(block), device=A.device), block] = 0
+        largest = torch.maximum(largest, squares.amax(1))
+    return largest.sqrt()
+
+
+def _fails(Phi: Matrix, cosines: Tensor) -> bool:
+    """Each test vector has a non-zero on one of the columns that are most alike, however few those are."""
+    generator, device, counts = torch.Generator().manual_seed(0), cosines.device, list(TRIALS.values())
+    snr_db = torch.tensor(list(TRIALS)).repeat_interleave(torch.tensor(counts)).view(-1, 1, 1).to(device)
+    order = torch.rand(len(snr_db), 1, Phi.N, generator=generator).argsort().to(device)
+    for turn, column in enumerate(cosines.topk(4).indices):
+        order[turn::4, 0, column] = 0
+    kind = torch.complex64 if Phi.A.is_complex() else torch.float32
+    x, noise = (torch.randn(len(order), 1, n, generator=generator, dtype=kind).to(Phi.A) for n in (Phi.N, Phi.M))
+    x = x * (order < easy_count(Phi))
+    noise = noise.sgn() * (norm2(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()  # a row may stand for many
+
+    measurement = Measurement(times(Phi.A, x) + noise, Phi).at_unit_power()
+    assert measurement.unit is not None
+    found = fast_layers(measurement).times(measurement.unit)
+    assert found.x_var is not None
+    excess = total((Phi.column_energy() > 0) * (abs2(found.x - x) - SURPRISE * found.x_var))
+    return not all(part.sum() <= 0 for part in excess.split(counts))

@@ -1,0 +1,98 @@
+"""A smooth prior for signals that are compressible rather than sparse, such as real ones in a wavelet basis.
+
+There the search explains y with too few entries of too large a size, which a coherent matrix makes costly. This is
+exact SBL under the prior exp(-|x_j| / s_j), in the user's units. The scale s_j follows the neighbours of j, as the
+coefficients of a transform come in bands.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from unfold.algebra import degrees, energy, total
+from unfold.inputs import chunk_size
+from unfold.layers import gaussian
+from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
+from unfold.matrix import Matrix
+from unfold.measurement import Measurement
+from unfold.recovery.columns import column_scales
+from unfold.recovery.trust import GROSS, crowded, expected_error
+from unfold.solution import Solution, Status, redo
+
+LARGEST = 2**32  # rank^2 N, beyond which this takes minutes per vector
+GLANCE, ITERATIONS = 5, 16
+MARGIN = 4.0  # nats per non-zero, within which the two rough figures for -log p(y) cannot decide
+OPTIMISM = 8.0  # how many times too small the expected error can be
+REACH = 8  # neighbours, over which their weight falls by e
+
+
+def smoothed(searched: Solution, measurement: Measurement) -> Solution:
+    """Where the search's support is vague or crowded, the better of its answer and the smooth one."""
+    Phi, chance = measurement.matrix, searched.nonzero
+    assert chance is not None
+    vague = (total(chance * (1 - chance)) > 1) & (expected_error(searched, measurement) > 2e-3)
+    gate = vague | crowded(searched, measurement)
+    if Phi.M**2 * Phi.N > LARGEST:
+        return searched.flagged(gate & (total(chance) > Phi.measurements() / 10), Status.UNCERTAIN)
+    size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), gate.device, "the smooth prior") if gate.any() else None
+    return redo(gate, _at_a_glance, searched, measurement, size)
+
+
+def _at_a_glance(searched: Solution, measurement: Measurement) -> Solution:
+    return redo(_lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN, _in_full, searched, measurement)
+
+
+def _in_full(searched: Solution, measurement: Measurement) -> Solution:
+    """The smooth answer where it is the likelier or, being about as likely, expects the smaller error."""
+    smooth = _smooth(measurement, ITERATIONS).after(searched)
+    error = expected_error(smooth, measurement)
+    safer = error < expected_error(searched, measurement).clamp_max(GROSS)
+    smooth = smooth.flagged(OPTIMISM * error > GROSS, Status.UNCERTAIN)
+    return smooth.where(_lead(smooth, searched) > -MARGIN * safer, searched)
+
+
+def _lead(smooth: Solution, searched: Solution) -> Tensor:
+    """In nats for each of the search's non-zeros, after a few for its being the default."""
+    assert smooth.nats is not None and searched.nats is not None and searched.nonzero is not None
+    return (searched.nats - smooth.nats - 8) / total(searched.nonzero)
+
+
+def _smooth(measurement: Measurement, iterations: int) -> Solution:
+    """The answer to a whitened measurement, with an upper bound on -log p(y) under this prior."""
+    Phi, D = measurement.matrix, degrees(measurement.y)
+    step = LaplaceStep(Phi)
+    layer = ExactSbl(step, "whitened")
+    state = layer.init(measurement)._replace(prior_var=step.scale * Phi.N / total(step.weight))
+    for _ in range(iterations):
+        before, state = state, layer(state, measurement)
+
+    # The prior lies above a Gaussian with the variances `prior_var`, times a factor that depends only on z.
+    factor = gaussian.covariance_factor(Phi.A, state.prior_var, state.noise_var)
+    log_determinants = 2 * factor.diagonal(dim1=1, dim2=2).real.log().unsqueeze(1)
+    misfits, z = energy(gaussian.whiten(factor, measurement.y.mT).mT), step.relative_sizes(before)
+    normaliser = math.lgamma(D) - math.lgamma(D / 2) + math.log(2) - D / 2 * math.log(2 * D)
+    nats = D / 2 * total(Phi.row_weight * (log_determinants + misfits)) + total(D / 2 * (z - z.log()) + normaliser)
+
+    x_var, count = posterior_var(state), torch.full_like(nats, iterations, dtype=torch.long)
+    return Solution(state.x, x_var, state.noise_var.expand_as(nats), count, 0 * count, torch.ones_like(x_var), nats)
+
+
+class LaplaceStep(nn.Module):
+    """prior_var = (|x|^2 + Sigma_jj) / z, for the root z of that numerator over its local mean. MacKay's noise."""
+
+    def __init__(self, Phi: Matrix) -> None:
+        super().__init__()
+        self.scale, self.weight = column_scales(Phi)  # a column that sees little of its entry says little of the mean
+        self.window = (-torch.arange(-5 * REACH, 5 * REACH + 1).to(self.scale).abs() / REACH).exp().view(1, 1, -1)
+
+    def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
+        prior_var = (energy(state.x) + posterior_var(state)) / self.relative_sizes(state)
+        return prior_var, (fit.residual_energy / spare_measurements(state, measurement)).clamp_min(1e-12)
+
+    def relative_sizes(self, state: ExactState) -> Tensor:
+        sizes = ((energy(state.x) + posterior_var(state)) / self.scale).clamp_min(1e-100).sqrt()
+        return sizes * self._nearby(self.weight) / self._nearby(self.weight * sizes)
+
+    def _nearby(self, values: Tensor) -> Tensor:
+        return nn.functional.conv1d(values, self.window, padding="same")

@@ -12,6 +12,7 @@ import unfold
 from unfold import checkpoint
 from unfold.config import preset
 from unfold.evaluation import contenders
+from unfold.layers.m_step import Profile
 from unfold.layers.vamp import Vamp
 from unfold.methods import METHODS, solver
 from unfold.models import MODELS, build_layers
@@ -20,6 +21,14 @@ from unfold.training.stages import errors
 TOLD = {"ep", "vampire", "seq_vampire"}
 NEEDS_NOISE = TOLD | {"ista", "fista", "omp", "lmmse"}
 KINDS = list(itertools.product([False, True], [False, True]))
+VARIANTS = {name: (name, {}) for name in MODELS} | {
+    "shipped vamp_sbl": ("vamp_sbl", preset("experiment", "pretrained_vamp_sbl")["model"]),
+    "shipped exact_sbl": ("exact_sbl", preset("experiment", "pretrained_exact_sbl")["model"]),
+    "structured vamp_sbl": ("vamp_sbl", {"hidden": 4, "neighbours": 2, "profile": True}),
+    "structured lamp_sbl": ("lamp_sbl", {"neighbours": 1, "profile": True}),
+    "printed vampire": ("vampire", {"crossover": "vampire"}),
+    "printed seq_vampire": ("seq_vampire", {"crossover": "vampire"}),
+}
 
 
 def options_of(method, noise_var):
@@ -28,8 +37,12 @@ def options_of(method, noise_var):
 
 
 def untrained(model, problem, depth=3, **options):
-    settings = preset("model", model)["model"] | options
+    model, variant = VARIANTS[model]
+    settings = preset("model", model)["model"] | variant | options
     layers = build_layers(settings, depth, problem.setting)
+    for module in torch.nn.ModuleList(layers).modules():
+        if isinstance(module, Profile):
+            module.fit(torch.linspace(0.2, 2, problem.setting.N))
     return unfold.Network(layers, problem.setting, {"model": settings, "layers": depth}, problem.A, problem.true_A)
 
 
@@ -109,7 +122,7 @@ def test_zero_columns_and_repeated_rows_give_finite_answers(method):
     assert nmse_db(result.x[result.ok], x[result.ok]) < (-2 if method == "lmmse" else -10)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", VARIANTS)
 @pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64])
 def test_models(model, is_complex, per_vector, precision, device):
@@ -128,7 +141,7 @@ def test_models(model, is_complex, per_vector, precision, device):
     assert torch.equal(outputs(unfold.load("model.ckpt").to(device), measurement), x)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", VARIANTS)
 @pytest.mark.parametrize(("is_complex", "per_vector"), KINDS)
 def test_gradients_match_finite_differences(model, is_complex, per_vector, device):
     problem = small_problem(complex=is_complex, redraw=per_vector, exact_count=True)
@@ -172,6 +185,11 @@ def test_untrained_models_equal_their_classical_solvers(model, method, is_comple
     )
 
 
+def test_the_table_has_every_option_that_adds_a_module():
+    kinds = {type(module).__name__ for model in VARIANTS for module in untrained(model, small_problem()).modules()}
+    assert {"Controller", "Neighbours", "Profile", "BoundedCrossover", "VampireCrossover"} <= kinds
+
+
 @pytest.mark.parametrize("model", ["lamp_sbl", "lamp_sbl_paper", "vampire", "seq_vampire"])
 def test_a_layers_own_matrices_reach_its_output(model):
     problem = small_problem()
@@ -180,7 +198,7 @@ def test_a_layers_own_matrices_reach_its_output(model):
     assert network.layer(2).A.delta.grad.norm() > 0 and network.layer(2).B.delta.grad.norm() > 0
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", VARIANTS)
 def test_repeated_calls_of_a_network_agree(model, device):
     """On a GPU, the later calls replay a CUDA graph."""
     problem = small_problem()
@@ -194,11 +212,11 @@ class MetaGenerator(torch.Generator):
     device = torch.device("meta")
 
 
-@pytest.mark.parametrize("name", [*(f"model {name}" for name in MODELS), *(f"method {name}" for name in METHODS)])
+@pytest.mark.parametrize("name", [*(f"model {name}" for name in VARIANTS), *(f"method {name}" for name in METHODS)])
 @pytest.mark.parametrize("changes", [{}, {"redraw": True}, {"snapshots": 2, "dictionary": "dft"}])
 def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
     """What a GPU and its graphs need, checked without one: meta tensors have no values and mix with no others."""
-    (kind, name), problem = name.split(), small_problem(**changes)
+    (kind, name), problem = name.split(maxsplit=1), small_problem(**changes)
     network = untrained(name, problem) if kind == "model" else contenders.untrained(name, problem.setting, True).network
     loss = errors(network.to("meta"), problem.draw(4, MetaGenerator()), 2).sum()
     if loss.requires_grad:

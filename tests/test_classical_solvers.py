@@ -30,10 +30,10 @@ def random_supports(M, N, count, snr_db, is_complex=False, kappa=None):
     return A, x, x @ A.T + noise_var**0.5 * normal(rng, (count, M), is_complex), noise_var
 
 
-@pytest.mark.parametrize(("M", "N"), [(50, 100), (20, 60)])
-def test_em_sbl_does_not_take_its_slow_start_for_the_end(M, N):
+@pytest.mark.parametrize(("M", "N", "kept"), [(50, 100, 100), (20, 60, 30)])
+def test_em_sbl_does_not_take_its_slow_start_for_the_end(M, N, kept):
     A, x, _, _ = sparse_problem(M, N, count=10)
-    x[:, N // 2 :] = 0
+    x[:, kept:] = 0
     assert nmse_db(unfold.recover(A, x @ A.T, "em_sbl").x, x) < -30
 
 
@@ -51,6 +51,12 @@ def test_gaussian_non_zeros_do_not_lock_in(method, snr_db, is_complex, device):
     A, x, y, noise_var = random_supports(50, 100, 60 if is_complex else 200, snr_db, is_complex)
     result = unfold.recover(A, y, method, device=device, **told(method, noise_var))
     assert nmse_db(result.x, x) < -snr_db - 4  # the support oracle is 6 dB below the noise
+
+
+@pytest.mark.parametrize("method", SITE_METHODS)
+def test_a_prior_that_is_far_too_narrow_does_not_blow_x_up(method):
+    A, x, y, noise_var = sparse_problem()
+    assert nmse_db(unfold.recover(A, 30 * y, method, **told(method, 900 * noise_var)).x, 30 * x) < -2
 
 
 def test_the_printed_crossover_is_the_default_for_symbols_and_otherwise_an_option():

@@ -224,9 +224,9 @@ def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
     assert loss.is_meta
 
 
-@pytest.mark.parametrize("is_complex", [False, True])
-def test_vamp_without_an_svd_gives_the_same_answer(is_complex, monkeypatch):
-    A, _, y, noise_var = sparse_problem(is_complex=is_complex, per_vector=True)
+@pytest.mark.parametrize(("is_complex", "M"), [(False, 40), (True, 40), (False, 200)])
+def test_vamp_without_an_svd_gives_the_same_answer(is_complex, M, monkeypatch):
+    A, _, y, noise_var = sparse_problem(M, is_complex=is_complex, per_vector=True)
     options = {"prior": unfold.bernoulli_gaussian(0.1), "noise_var": noise_var, "iterations": 5}
     expected = unfold.recover(A, y, "vamp", **options).x
     monkeypatch.setattr(Vamp, "skips_svd", lambda *_: True)

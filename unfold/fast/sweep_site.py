@@ -7,10 +7,10 @@ import numpy as np
 
 from unfold.fast.sweep import BOUNDED, KEEP, VAMPIRE
 from unfold.fast.sweep_simd import inlined
-from unfold.layers.crossovers import LEAST_RATIO, NEGATIVE_WEIGHT, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR
+from unfold.layers.crossovers import LEAST_RATIO, NEGATIVE_WEIGHT, REACH, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR
 
 EPSILON = float(np.finfo(np.float64).eps)
-IMPORTED = BOUNDED, KEEP, VAMPIRE, LEAST_RATIO, NEGATIVE_WEIGHT, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR  # compiled in
+IMPORTED = BOUNDED, KEEP, VAMPIRE, LEAST_RATIO, NEGATIVE_WEIGHT, REACH, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR
 
 Array = np.ndarray
 
@@ -83,6 +83,7 @@ def _crossover(
         ceiling, gap = rule.scale[3], 1 - unfloored / r_var
         gap = max(gap, -NEGATIVE_WEIGHT * spread * gap, unfloored / ceiling)
         var = min(max(unfloored / gap, LEAST_RATIO * factor * r_var, VAR_FLOOR), ceiling)
+        var /= max(abs(var / r_var * (x - r)) / math.sqrt(REACH**2 * ceiling + x**2), 1.0)
         mean, var = x + var / r_var * away, var_gain * var
     elif rule.kind == VAMPIRE:
         push = factor * away

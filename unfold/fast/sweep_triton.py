@@ -28,7 +28,7 @@ REGISTERS = {64: 168}  # per thread, by width: a sweep mostly waits, so six prog
 
 VAMPIRE, KEEP, BOUNDED = map(tl.constexpr, (fused.VAMPIRE, fused.KEEP, fused.BOUNDED))
 EPSILON = tl.constexpr(torch.finfo(torch.float64).eps)
-VAR_FLOOR = tl.constexpr(crossovers.VAR_FLOOR)
+VAR_FLOOR, REACH = tl.constexpr(crossovers.VAR_FLOOR), tl.constexpr(crossovers.REACH)
 LEAST_RATIO, NEGATIVE_WEIGHT = tl.constexpr(crossovers.LEAST_RATIO), tl.constexpr(crossovers.NEGATIVE_WEIGHT)
 TABLE_LOW, TABLE_HIGH = map(tl.constexpr, crossovers.TABLE_RANGE)
 LAST_KNOT = tl.constexpr(crossovers.TABLE_SIZE - 1)
@@ -216,6 +216,7 @@ def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, ceiling, KIN
         gap, least = 1 - unfloored / r_var, LEAST_RATIO * _look_up(r_var, table) * r_var
         gap = tl.maximum(tl.maximum(gap, -NEGATIVE_WEIGHT * spread * gap), unfloored / ceiling)
         var = tl.minimum(tl.maximum(tl.maximum(unfloored / gap, least), VAR_FLOOR), ceiling)
+        var /= tl.maximum(tl.abs(var / r_var * (x - r)) / tl.sqrt(ceiling * REACH * REACH + x * x), 1.0)
         mean, var = x + var / r_var * away, var_gain * var
     elif KIND == VAMPIRE:
         push = _look_up(r_var, table) * away

@@ -15,8 +15,9 @@ from unfold.priors import Posterior, Prior
 VAR_FLOOR = 1e-8  # of the posterior variance, as in the paper, in multiples of a non-zero's power
 TABLE_RANGE = (-18.0, 9.0)  # of log(r_var / power)
 TABLE_SIZE = 4096
-LEAST_RATIO = 0.4  # of a bounded site's variance to r_var, in multiples of VAMPire's factor
+LEAST_RATIO = 0.55  # of a bounded site's variance to r_var, in multiples of VAMPire's factor
 NEGATIVE_WEIGHT = 0.1  # what a bounded site keeps of the magnitude of a negative precision
+REACH = 2.0  # of a bounded site's mean from x, in multiples of the RMS of the prior's strongest component
 
 
 class Sites(NamedTuple):
@@ -111,8 +112,8 @@ class BoundedCrossover(VampireCrossover):
 
     There VAMPire gives a non-zero the variance r_var, and so counts y again in every iteration. Here its averaged
     factor only bounds the trust in a zero, so that r_var shrinks no faster than the errors do. A negative precision
-    marks an entry in doubt, whose site becomes wide, but no wider than the prior's strongest component. The mean
-    follows the variance, so that the linear stage still reproduces the denoiser's x.
+    marks an entry in doubt, whose site becomes wide. The mean follows the variance, so that the linear stage still
+    reproduces the denoiser's x, and both stay within what the prior's strongest component allows.
     """
 
     floors_x_var = False  # that would pass for doubt where r_var is as small: the site's variance has the floor
@@ -123,7 +124,9 @@ class BoundedCrossover(VampireCrossover):
         gap = 1 - x_var / r_var
         gap = torch.maximum(torch.maximum(gap, -NEGATIVE_WEIGHT * gains.spread * gap), x_var / ceiling)
         var = torch.maximum(x_var / gap, LEAST_RATIO * self.factor(r_var) * r_var).clamp(floor, ceiling)
-        return Sites(x + gains.push * var / r_var * (x - r), gains.var * var)
+        push = var / r_var * (x - r)
+        kept = (energy(push) / (REACH**2 * ceiling + energy(x))).clamp_min(1).rsqrt()  # 0 is always within reach
+        return Sites(x + gains.push * kept * push, gains.var * kept * var)
 
 
 @lru_cache(maxsize=32)

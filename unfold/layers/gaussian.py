@@ -85,7 +85,7 @@ def workspace(M: int, N: int) -> int:
 
 
 def shortened_workspace(M: int, N: int) -> int:
-    return workspace(rows(M, N), N) + 8 * M
+    return workspace(rows(M, N), N) + 8 * (M - rows(M, N))
 
 
 def multiplications(M: int, N: int) -> int:

@@ -1,12 +1,13 @@
 """What holds for every method and model: real and complex, in both precisions, with shared and per-vector matrices."""
 
 import itertools
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import nmse_db, small_problem, sparse_problem
+from support import QUICK, nmse_db, small_problem, sparse_problem
 
 import unfold
 from unfold import checkpoint
@@ -206,6 +207,41 @@ def test_repeated_calls_of_a_network_agree(model, device):
     for batch in problem.batches("test", 18, 3, device):
         y = batch.measurement.y
         torch.testing.assert_close(network(y[:, 0]), network.estimate(y, 3)[:, 0], atol=1e-4, rtol=0)
+
+
+class Wiener(unfold.Layer):
+    """A user's layer that computes with `measurement.noise_var`."""
+
+    needs_noise_var = True
+
+    def __init__(self, scaled=False):
+        super().__init__()
+        self.scaled, self.step = scaled, torch.nn.Parameter(torch.tensor(0.3))
+
+    def prepare(self, measurement):
+        return measurement.normalised() if self.scaled else measurement
+
+    def init(self, measurement):
+        return namedtuple("State", "x")(measurement.zeros())
+
+    def forward(self, state, measurement):
+        step = self.step * measurement.residual(state.x) / (1 + measurement.noise_var)
+        return state._replace(x=state.x + step @ measurement.A.conj())
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+def test_a_users_layer_is_told_the_noise_in_the_precision_of_y(scaled, dtype):
+    A, _, y, noise_var = sparse_problem()
+    x = unfold.recover(A.astype(dtype), y.astype(dtype), Wiener(scaled), noise_var=noise_var, iterations=1).x
+    assert x.dtype == dtype
+    np.testing.assert_allclose(x, 0.3 * y @ A, rtol=0.1, atol=1e-5)
+
+
+def test_a_users_layer_that_is_told_the_noise_trains():
+    network = unfold.train(Wiener, small_problem(), layers=2, **QUICK)
+    for dtype in (torch.float32, torch.float64):
+        assert network(torch.ones(12, dtype=dtype)).dtype == dtype
 
 
 class MetaGenerator(torch.Generator):

@@ -17,7 +17,7 @@ def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: i
 
     The solution is in the layers' units. A vector that reaches the limit is unsettled, unless `exact`.
     """
-    layer, batch = layer_at(0), len(measurement.y)
+    layer, batch, measurement = layer_at(0), len(measurement.y), measurement.in_one_precision()
     state = layer.init(measurement)
     rows = torch.arange(batch, device=measurement.y.device)  # of the vectors still in `state`
     waiting = torch.ones_like(rows, dtype=torch.bool)

@@ -28,6 +28,10 @@ class Measurement(NamedTuple):
             raise ValueError("this layer must be told the noise variance: set its needs_noise_var to True")
         return self.noise_var.to(self.y.real.dtype)
 
+    def in_one_precision(self) -> "Measurement":
+        """With the noise variance in y's precision. Until y has been scaled, it may need the range of double."""
+        return self if self.noise_var is None else self._replace(noise_var=self.known_noise_var())
+
     def zeros(self) -> Tensor:
         """x = 0."""
         return self.y.new_zeros(*self.y.shape[:2], self.matrix.N)

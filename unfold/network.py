@@ -133,6 +133,7 @@ class Network(nn.Module):
 
     def states(self, measurement: Measurement, depth: int, call: Callable = nn.Module.__call__) -> Iterator[Any]:
         """The state after each layer, for a measurement that the first layer has prepared."""
+        measurement = measurement.in_one_precision()
         state = self.layer(0).init(measurement)
         for position in range(depth):
             state = call(self.layer(position), state, measurement)

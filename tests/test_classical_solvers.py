@@ -107,7 +107,7 @@ def test_a_tiny_penalty_does_not_pass_off_least_squares_as_sparse(method, option
 def test_a_tall_problem_costs_no_square_of_its_rows(method, device):
     A, x, y, noise_var = sparse_problem(200_000, 10, count=2, snr_db=0)
     result = unfold.recover(A, y, method, device=device, **told(method, noise_var))
-    assert nmse_db(result.x, x) < -35
+    assert nmse_db(result.x, x) < -35 and result.ok.all()
     np.testing.assert_allclose(result.noise_var, noise_var, rtol=0.02)
 
 

@@ -110,7 +110,7 @@ def test_scaling_the_input_only_scales_the_answer(method, y_scale, A_scale):
     plain = unfold.recover(A.astype("f4"), y.astype("f4"), method, iterations=8, **options_of(method, noise_var))
     options = options_of(method, noise_var * y_scale**2)
     scaled = unfold.recover((A * A_scale).astype("f4"), (y * y_scale).astype("f4"), method, iterations=8, **options)
-    assert scaled.ok.all()
+    assert np.array_equal(scaled.ok, plain.ok) if y_scale else scaled.ok.all()
     np.testing.assert_allclose(scaled.x.astype("f8") * A_scale, plain.x.astype("f8") * y_scale, atol=2e-3 * y_scale)
 
 

@@ -4,6 +4,7 @@
     fast layers    the matrix is neither small nor misleading
     search         every other matrix, or an unsettled vector     columns that are alike
     smooth prior   the search's support is vague                  signals that are compressible, not sparse
+    exact fit      few independent columns, and doubt             signal taken for noise, in a tiny square system
     weak columns   the columns differ in strength                 false entries that are huge in the user's units
     peeling        a few entries hold nearly all the energy       weak entries hidden by strong ones
     quiet start    the fast layers' support is in doubt           signal taken for noise, near the phase transition
@@ -74,8 +75,20 @@ def _layers(measurement: Measurement, iterations: int | None) -> Solution:
 
 
 def _search(measurement: Measurement, iterations: int | None, start: Solution | None = None) -> Solution:
-    solution = judge_weak_columns(search(measurement, iterations, start), measurement)
-    return (solution if iterations else smoothed(solution, measurement))._replace(nats=None)
+    solution, Phi = judge_weak_columns(search(measurement, iterations, start), measurement), measurement.matrix
+    if iterations is None:
+        if Phi.N <= FEW and measurement.noise_var is None:
+            solution = redo(in_doubt(solution, measurement) & (Phi.rank() == Phi.N), _exact_fit, solution, measurement)
+        solution = smoothed(solution, measurement)
+    return solution._replace(nats=None)
+
+
+def _exact_fit(solution: Solution, measurement: Measurement) -> Solution:
+    """With hardly more rows than columns, y may be all signal as well as all noise. A tie goes to the signal."""
+    noiseless = measurement._replace(noise_var=measurement.full(1e-12))
+    second = judge_weak_columns(search(noiseless), noiseless).after(solution)
+    assert solution.nats is not None and second.nats is not None
+    return second.where((second.nats < solution.nats + 5) & ~in_doubt(second, measurement), solution)
 
 
 def _search_on(solution: Solution, measurement: Measurement) -> Solution:

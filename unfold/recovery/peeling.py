@@ -41,11 +41,13 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
 
 def _dominated(solution: Solution, measurement: Measurement) -> Tensor:
     """Whether strong entries make up 99% of x, with room for more non-zeros, and noise in which those could hide."""
-    assert solution.nonzero is not None and solution.noise_var is not None
-    room = (total(solution.nonzero) < easy_count(measurement.matrix)) & (solution.noise_var > 1e-12)
-    if not room.any():
-        return room
-    return room & (total(energy(solution.x) * _strong(solution)) > 0.99 * total(energy(solution.x)))
+    assert solution.nonzero is not None
+    gate = total(solution.nonzero) < easy_count(measurement.matrix)
+    if gate.any():
+        gate = gate & (total(energy(solution.x) * _strong(solution)) > 0.99 * total(energy(solution.x)))
+    if gate.any():
+        gate = gate & (measurement.residual_energy(solution.x) > 1e-13 * measurement.matrix.N)
+    return gate
 
 
 def _strong(solution: Solution) -> Tensor:

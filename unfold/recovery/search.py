@@ -32,9 +32,9 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     rows, y_energy = matrix.measurements().cpu().double(), L * total(matrix.row_weight.cpu() * energy(y))
     slots, ridge = _start(start, batch, N, rows)
     zeros = (ROWS_PER_NONZERO * N / rows - 2).clamp_min(0)
-    floor = 1e-12 * y_energy + 1e-30
+    floor = 1e-12 * y_energy + 1e-30  # what the pivots can resolve
     if given is not None:
-        rows, floor = rows + NOISE_SAMPLES, floor + NOISE_SAMPLES * L * given.cpu()
+        rows, floor = rows + NOISE_SAMPLES, torch.maximum(floor, NOISE_SAMPLES * L * given.cpu())
 
     totals = np.zeros(batch, TOTALS)
     totals["energy"] = y_energy.flatten().numpy()
@@ -58,7 +58,7 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
 
     constant = rows * (1 - (L * rows).log())
     if given is not None:  # the samples that stand for the given noise are no part of y
-        constant = constant - NOISE_SAMPLES * (1 + given.flatten().cpu().clamp_min(1e-30).log())
+        constant = constant - NOISE_SAMPLES * (1 + (floor / (NOISE_SAMPLES * L)).log())
     nats, device = degrees(y) / 2 * constant + (N + 2 + zeros).lgamma() - (1 + zeros).log() - mass, measurement.y.device
     return Solution.combine(lambda field: field.to(device), found._replace(nats=nats.view(-1, 1, 1)))
 
@@ -75,7 +75,7 @@ def _on_cpu(matrix: Matrix) -> tuple[Tensor, Tensor]:
 def _start(start: Solution | None, batch: int, N: int, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The slots and the ridge. Beyond about half as many slots as rows, a support would fit anything."""
     M = int(rows.max())
-    slots = torch.full((batch, max(1, min(N, M - 1, M // 2 + 16))), -1)
+    slots = torch.full((batch, max(1, min(N if N <= M else M - 1, M // 2 + 16))), -1)
     if start is None:
         return slots, torch.full((1, 1, 1), FIRST_RIDGE, dtype=torch.float64)
     assert start.nonzero is not None and start.noise_var is not None

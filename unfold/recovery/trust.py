@@ -37,7 +37,7 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
     """Uncertain is a vector whose error may well be gross: above a tenth of x, and ten times an oracle's.
 
     The doubt's spread is large where it rests on a few strong entries. And where the support is crowded, what seems to
-    be noise may be signal, so that little doubt is too much.
+    be noise may be signal, so that little doubt is too much. Where it is as large as y, nothing tells the noise.
     """
     assert solution.nonzero is not None and solution.noise_var is not None and solution.x_var is not None
     x, chance = solution.x, solution.nonzero
@@ -45,21 +45,28 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
     doubt, spread = total(doubts), total(doubts * sizes.nan_to_num().clamp_max(2 * GROSS)).sqrt()
     oracle = share_of_x(torch.minimum(chance * solution.noise_var, solution.x_var), x, measurement)
     risky = doubt + 3 * spread > (10 * oracle).clamp_min(GROSS)
-    trapped = crowded(solution, measurement) & (doubt > GROSS / 12) & (measurement.noise_var is None)
-    return solution.flagged(risky | trapped | (expected_error(solution, measurement) > MOST_ERROR), Status.UNCERTAIN)
+    if measurement.noise_var is None:
+        Phi = measurement.matrix
+        unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())
+        risky = risky | unchecked | (crowded(solution, measurement) & (doubt > GROSS / 12))
+    seen = measurement.matrix.column_energy() > 0  # nothing could be known of an empty column's entry
+    lost = share_of_x(solution.x_var * seen, x, measurement) > MOST_ERROR
+    return solution.flagged(risky | lost, Status.UNCERTAIN)
 
 
 def better(first: Solution, second: Solution, measurement: Measurement, lead: float = 0.0) -> Solution:
-    """`second` where it describes y in fewer nats, by more than `lead`."""
+    """`second` where it describes y in fewer nats, by more than `lead`.
+
+    An answer so dense that it would fit any y replaces only one that is crowded itself.
+    """
     saved = description_length(first, measurement) - description_length(second, measurement)
-    return second.where(saved > lead, first)
+    fits_anything = total(_used(second)) > 0.8 * measurement.matrix.measurements()
+    return second.where((saved > lead) & (~fits_anything | crowded(first, measurement)), first)
 
 
 def description_length(solution: Solution, measurement: Measurement) -> Tensor:
     """The nats that it takes to name x's k non-zeros, give their values to within the noise, and give the residual."""
-    assert solution.x_var is not None
-    x_energy, N = wide(energy(solution.x)), measurement.matrix.N
-    used = x_energy / (x_energy + solution.x_var + 1e-100)
+    x_energy, used, N = wide(energy(solution.x)), _used(solution), measurement.matrix.N
     k, residual = total(used), wide(measurement.residual_energy(solution.x))
     M = measurement.matrix.measurements().double()
     spare = (M - k).clamp_min(1)
@@ -68,3 +75,10 @@ def description_length(solution: Solution, measurement: Measurement) -> Tensor:
     values = values + (M + 1).lgamma() - (spare + 1).lgamma() - k * M.log()  # log det of k random unit columns
     names = math.lgamma(N + 1) - (k + 1).lgamma() - (N - k + 1).lgamma()
     return (names + degrees(solution.x) / 2 * values).nan_to_num(math.inf)
+
+
+def _used(solution: Solution) -> Tensor:
+    """How far y, not the prior, fixes each entry. For a sparse prior that is about its probability."""
+    assert solution.x_var is not None
+    x_energy = wide(energy(solution.x))
+    return x_energy / (x_energy + solution.x_var + 1e-100)

@@ -4,7 +4,7 @@
     fast layers    the matrix is neither small nor misleading
     search         every other matrix, or an unsettled vector     columns that are alike
     smooth prior   the search's support is vague                  signals that are compressible, not sparse
-    exact fit      few independent columns, and doubt             signal taken for noise, in a tiny square system
+    full start     few independent columns, and doubt             signal taken for noise, where x is hardly sparse
     weak columns   the columns differ in strength                 false entries that are huge in the user's units
     peeling        a few entries hold nearly all the energy       weak entries hidden by strong ones
     quiet start    the fast layers' support is in doubt           signal taken for noise, near the phase transition
@@ -78,17 +78,19 @@ def _search(measurement: Measurement, iterations: int | None, start: Solution | 
     solution, Phi = judge_weak_columns(search(measurement, iterations, start), measurement), measurement.matrix
     if iterations is None:
         if Phi.N <= FEW and measurement.noise_var is None:
-            solution = redo(in_doubt(solution, measurement) & (Phi.rank() == Phi.N), _exact_fit, solution, measurement)
+            solution = redo(in_doubt(solution, measurement) & (Phi.rank() == Phi.N), _full_start, solution, measurement)
         solution = smoothed(solution, measurement)
     return solution._replace(nats=None)
 
 
-def _exact_fit(solution: Solution, measurement: Measurement) -> Solution:
-    """With hardly more rows than columns, y may be all signal as well as all noise. A tie goes to the signal."""
-    noiseless = measurement._replace(noise_var=measurement.full(1e-12))
-    second = judge_weak_columns(search(noiseless), noiseless).after(solution)
+def _full_start(solution: Solution, measurement: Measurement) -> Solution:
+    """The search from least squares. For a square matrix y may as well be all signal as all noise: it is signal."""
+    ones, square = torch.ones_like(solution.x[:, :1].real), measurement.matrix.M == measurement.matrix.N
+    start = solution._replace(x=ones, nonzero=ones, noise_var=measurement.full(1e-12))
+    second = search(measurement._replace(noise_var=start.noise_var if square else None), None, start)
+    second = judge_weak_columns(second, measurement).after(solution)
     assert solution.nats is not None and second.nats is not None
-    return second.where((second.nats < solution.nats + 5) & ~in_doubt(second, measurement), solution)
+    return second.where((second.nats < solution.nats + 5 * square) & ~in_doubt(second, measurement), solution)
 
 
 def _search_on(solution: Solution, measurement: Measurement) -> Solution:

@@ -47,8 +47,9 @@ def _in_full(searched: Solution, measurement: Measurement) -> Solution:
     """The smooth answer where it is the likelier or, being about as likely, expects the smaller error."""
     smooth = _smooth(measurement, ITERATIONS).after(searched)
     error = expected_error(smooth, measurement)
-    Phi = measurement.matrix  # if its columns are independent, a small error only says that the noise was fitted
-    safer = (error < expected_error(searched, measurement).clamp_max(GROSS)) & (Phi.rank() < Phi.N)
+    Phi = measurement.matrix  # if its columns are independent, a small error may only say that the noise was fitted
+    safer = error < expected_error(searched, measurement).clamp_max(GROSS)
+    safer &= (Phi.rank() < Phi.N) | (Phi.measurements() > Phi.N)
     smooth = smooth.flagged(OPTIMISM * error > GROSS, Status.UNCERTAIN)
     return smooth.where(_lead(smooth, searched) > -MARGIN * safer, searched)
 

@@ -1,6 +1,7 @@
 """The accuracy of default `recover`, on synthetic problems and on public files that you supply.
 
 python benchmarks/accuracy.py synthetic
+python benchmarks/accuracy.py calibration             how true result.error and result.nonzero come
 python benchmarks/accuracy.py file PROBLEM.npz        A, and x and y as columns
 python benchmarks/accuracy.py noiseless A.mat X.npy   x as columns
 python benchmarks/accuracy.py channels H.mat:NAME RUN 16x64xK channels, and a run of experiment=mmwave
@@ -10,10 +11,13 @@ import sys
 import tempfile
 
 import numpy as np
+from hard_cases import draw
 from tabulate import tabulate
 
 import unfold
 from unfold.files import read_array
+
+CALIBRATED = "blur1", "blur2", "blur2dec", "dct2x", "ricker", "30x50"
 
 
 def report(*given, **settings):
@@ -31,6 +35,27 @@ def synthetic():
     for name in ("activity", "doa"):
         rows.append([name, report(None, name, ["recover"], bounds=[]).value("recover"), None])
     print(tabulate(rows, ["problem", "recover", "matched VAMP"], "github", floatfmt=".2f"))
+
+
+def calibration():
+    """3,000 vectors each. The probabilities fall into bins, of which the one that is furthest off is shown."""
+    draws = {name: [draw(name, seed)[:3] for seed in range(100, 115)] for name in CALIBRATED}
+    for snr_db in (5, 10, 20, 30, 40):
+        problem = unfold.Problem(snr_db=snr_db)
+        batch = next(problem.batches("test", 3000, 3000))
+        draws[f"i.i.d., {snr_db} dB"] = [(problem.A, batch.signal[:, 0].numpy(), batch.measurement.y[:, 0].numpy())]
+    rows = []
+    for name, parts in draws.items():
+        results, x = [unfold.recover(A, y) for A, _, y in parts], np.concatenate([part[1] for part in parts])
+        found, error, nonzero = (
+            np.concatenate([getattr(r, key) for r in results]) for key in ("x", "error", "nonzero")
+        )
+        squared, bins = ((found - x) ** 2).sum(1), np.digitize(nonzero, [0.1, 0.3, 0.5, 0.7, 0.9])
+        true = np.mean(squared / (found**2).sum(1))
+        off = max((nonzero[bins == k].mean() - (x[bins == k] != 0).mean() for k in range(6)), key=abs)
+        rows.append([name, *10 * np.log10([squared.sum() / (x**2).sum(), true, error.mean()]), off])
+    headers = ["problem", "NMSE", "mean true error", "mean of error", "nonzero is off by"]
+    print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
 def by_iterations(A, x, y):
@@ -60,7 +85,7 @@ def channels(path, run):
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (synthetic, file, noiseless, channels)}
+    commands = {command.__name__: command for command in (synthetic, calibration, file, noiseless, channels)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])

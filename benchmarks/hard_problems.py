@@ -70,7 +70,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path)
     arguments = parser.parse_args()
 
-    rows, gross_ok = [], []
+    unfold.recover(np.eye(2), np.ones(2))  # Numba's start is no part of any problem's time
+    rows, counts = [], []
     for name in arguments.cases:
         parts, seconds = [], 0.0
         for seed in arguments.seeds:
@@ -85,18 +86,21 @@ def main() -> None:
         pooled = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         ok, energy, oracle = pooled.pop("ok"), pooled.pop("energy"), pooled.pop("oracle")
         gross = (pooled["recover"] > 0.1 * energy) & (pooled["recover"] > 10 * oracle)
-        gross_ok += list(ok[gross])
+        good = pooled["recover"] < 10**-1.5 * energy
+        counts.append([len(ok), gross.sum(), (gross & ok).sum(), good.sum(), (good & ~ok).sum()])
         db = {key: 10 * np.log10(max(e.sum() / energy.sum(), 10 ** (FLOOR_DB / 10))) for key, e in pooled.items()}
         ours, best = db.pop("recover"), min(db, key=db.get)
-        flags = [100 * (~ok).mean(), gross.sum(), (gross & ok).sum()]
+        flags = 100 * np.mean([~ok, gross, gross & ok], 1)
         rows.append([name, ours, db[best], best.split()[0], ours - db[best], *flags, 1e3 * seconds / len(ok)])
 
-    headers = ["problem", "recover", "classical", "which", "behind", "not ok %", "gross", "missed", "ms/vector"]
+    headers = ["problem", "recover", "classical", "which", "behind", "not ok %", "gross %", "and ok %", "ms/vector"]
     print(tabulate(rows, headers, "github", floatfmt=".1f"))
-    behind = np.array([row[4] for row in rows])
+    behind, worst = np.array([row[4] for row in rows]), max(rows, key=lambda row: row[7])
+    vectors, gross, missed, good, alarms = np.sum(counts, 0)
     print(f"At most 1 dB behind on {(behind <= 1).sum()} of {len(rows)}; at worst {behind.max():.1f} dB behind.")
-    print(f"Worst NMSE: {max(row[1] for row in rows):.1f} dB.")
-    print(f"ok is false for {len(gross_ok) - sum(gross_ok)} of {len(gross_ok)} gross errors.")
+    print(f"Of {vectors} vectors, {gross} are gross and {missed} of those ok: {missed / vectors:.2%} of all.")
+    print(f"That share is largest on {worst[0]}: {worst[7]:.1f}%.")
+    print(f"Of the {good} vectors below -15 dB, {alarms / good:.1%} are not ok.")
 
 
 if __name__ == "__main__":

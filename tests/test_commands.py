@@ -241,11 +241,12 @@ def test_recover_counts_the_vectors_on_which_a_checkpoint_diverges(run):
 
     run(train, *SHORT, "model=lamp_sbl_paper", "out=run")
     network = unfold.load("run")
-    np.save("y.npy", np.random.default_rng(0).normal(size=(5, 12)))
+    np.save("y.npy", network.A.T[:5])
     assert "Warning" not in run(recover, "y.npy", "-o", "x.npy", "--checkpoint", "run")
     network.layer(1).B.delta.copy_(100 * network.A.T)
     checkpoint.save(network, Path("broken.ckpt"))
-    assert "5 of 5 vectors" in run(recover, "y.npy", "-o", "broken.npy", "--checkpoint", "broken.ckpt")
+    said = run(recover, "y.npy", "-o", "broken.npy", "--checkpoint", "broken.ckpt")
+    assert "5 of 5 vectors should not be trusted: 5 diverged" in said
 
 
 def test_importing_the_package_leaves_the_heavy_libraries_out():

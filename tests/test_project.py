@@ -201,10 +201,10 @@ LEVELS = [
         "dictionary",
         "matrix",
     },
-    {"priors", "measurement"},
+    {"priors", "measurement", "solution", "result"},
     {"layers", "fast"},  # a layer picks its kernel, which takes the layer's types
-    {"methods", "models", "network", "checkpoint", "driver"},
-    {"recovery", "pretrained", "problems"},
+    {"methods", "models", "network", "checkpoint", "driver", "familiarity"},
+    {"recovery", "problems"},
     {"training", "evaluation"},  # a run ends with a figure, and a report may train what it compares
     {"cli", "__init__"},
 ]

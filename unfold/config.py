@@ -13,6 +13,9 @@ Config = TypeVar("Config")
 FILE_KEYS = ("matrix_file", "signal_file", "dictionary_file")
 MATRIX_KEYS = ("m", "n", "matrix", "kappa", "power_profile", "redraw")  # what a generated matrix follows
 
+OWN_PRIOR, OWN_SIGNALS = "own_prior", "own_signals"  # a stored config's `signal`, if that was given in Python
+WITHOUT_PRIOR = "multipath", OWN_SIGNALS  # signals that are not drawn from the setting's prior
+
 
 def _require_at_least(config: object, prefix: str, **bounds: float) -> None:
     for name, bound in bounds.items():

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from unfold.config import WITHOUT_PRIOR
 from unfold.dictionary import Dictionary
+from unfold.driver import iterate
 from unfold.errors import InputError, require
+from unfold.familiarity import marks_of, own_marks, unfamiliar
 from unfold.fast.compilation import Compiled
 from unfold.inputs import as_batch, as_tensor, chunk_size, require_finite, require_served, working_dtype
 from unfold.layers.base import Layer
@@ -24,6 +27,8 @@ from unfold.machine.stamps import Stamp
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
 from unfold.models import Setting
+from unfold.result import Result, collect
+from unfold.solution import Solution, Status, in_user_units
 from unfold.storage import atomic_write
 
 
@@ -153,13 +158,7 @@ class Network(nn.Module):
         `layers` stops early, or runs a tied network deeper. The result is on y's device and in its precision.
         """
         setting, depth, y = self.setting, self.checked_depth(layers), as_tensor(y, "y")
-        if y.is_complex() and not setting.is_complex:
-            raise InputError("y is complex, but the network was trained on real data: train with problem.complex=true")
-        batch = as_batch(y, setting.M, setting.snapshots > 1)
-        if batch.shape[1] != setting.snapshots:  # or unrelated vectors would be pooled
-            raise InputError(f"y must be (..., {setting.snapshots} snapshots, {setting.M}), but it is {tuple(y.shape)}")
-        result_dtype, device = working_dtype(y, self._place, setting.is_complex), self.device
-        dtype = torch.promote_types(result_dtype, self._place.dtype)
+        (batch, dtype, result_dtype), device = self._checked(y), self.device
         if torch.compiler.is_compiling():
             return self.estimate(batch.to(dtype), depth).to(result_dtype).reshape(*y.shape[:-1], *setting.shape)
         if torch.is_inference_mode_enabled():  # what is derived from the matrix now may later serve a backward pass
@@ -190,6 +189,57 @@ class Network(nn.Module):
             for first in range(0, len(batch), size):
                 x[first : first + size] = solve(first)
         return x.reshape(*y.shape[:-1], *setting.shape)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    @plain_arithmetic()
+    def recover(self, y: Any, layers: int | None = None) -> Result:
+        """What `net(y)` gives, as a `Result` like `unfold.recover`'s.
+
+        A y that the network's matrix, units or noise level do not explain has the status "misfit".
+        """
+        wants_numpy, setting, depth = not isinstance(y, Tensor), self.setting, self.checked_depth(layers)
+        batch, dtype, result_dtype = self._checked(y := as_tensor(y, "y"))
+        require_finite(y, "y")
+        size, sensing = self._chunk_size(dtype), self.sensing(self.device)
+        true_matrix = (
+            sensing.matrix if self.true_A is None else _sensing(self.true_A, self.dictionary, self.device).matrix
+        )
+
+        def solve(y: Tensor) -> Solution:
+            prepared = self.layer(0).prepare(self.measurement(y, sensing))
+            return in_user_units(iterate(self.layer, prepared, depth, True), prepared._replace(noise_var=None))
+
+        blank = Measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device), true_matrix.to(dtype))
+        own = own_marks(setting, blank, lambda y: torch.cat([solve(part).x for part in y.split(size)]))
+        any_units = self.layer(0).prepare(self.measurement(blank.y)).unit is not None
+        any_units = any_units and not self.layer(0).needs_noise_var
+        has_prior = not setting.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+
+        def solve_rows(rows: slice) -> Solution:
+            solution = solve(chunk := batch[rows].to(self.device, dtype))
+            marks = marks_of(solution.x, blank._replace(y=chunk))
+            return solution.flagged(unfamiliar(marks, own, has_prior, any_units) & (marks.level > 0), Status.MISFIT)
+
+        result = collect(solve_rows, size, y, setting.snapshots > 1, setting.N, result_dtype)
+        x = self.dictionary.to(y.device).synthesise(result.x) if self.dictionary else result.x
+        result = result._replace(x=x.reshape(*y.shape[:-1], *setting.shape))
+        return result.numpy() if wants_numpy else result
+
+    def _checked(self, y: Tensor) -> tuple[Tensor, torch.dtype, torch.dtype]:
+        """y as (batch, snapshots, M), the precision to work in, and that of the result."""
+        setting = self.setting
+        if y.is_complex() and not setting.is_complex:
+            raise InputError("y is complex, but the network was trained on real data: train with problem.complex=true")
+        batch = as_batch(y, setting.M, setting.snapshots > 1)
+        if batch.shape[1] != setting.snapshots:  # or unrelated vectors would be pooled
+            raise InputError(f"y must be (..., {setting.snapshots} snapshots, {setting.M}), but it is {tuple(y.shape)}")
+        result_dtype = working_dtype(y, self._place, setting.is_complex)
+        return batch, torch.promote_types(result_dtype, self._place.dtype), result_dtype
+
+    def _chunk_size(self, dtype: torch.dtype) -> int:
+        cost = self.layer(0).workspace(self.setting.M, self.setting.N) * self.setting.snapshots * dtype.itemsize
+        return chunk_size(cost, self.device, "one vector of this network")
 
     def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int, weights: list[nn.Parameter]) -> Tensor:
         """Compiled code reads what layers have derived from the matrix and their ridges, but cannot renew it.

@@ -6,21 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from unfold import priors
-from unfold.algebra import nonzero, wide
 from unfold.checkpoint import load
 from unfold.cli.failures import one_line_errors
-from unfold.driver import explains
 from unfold.errors import InputError, require
 from unfold.files import check_output, read_array, write_arrays
 from unfold.inputs import pick_device
-from unfold.matrix import Matrix
-from unfold.measurement import Measurement
-from unfold.methods import METHODS
-from unfold.network import Network
-from unfold.recovery import recover
+from unfold.recovery.door import NAMES, recover
 
 PRIORS = {"ternary": priors.ternary, "bernoulli_gaussian": priors.bernoulli_gaussian}
 
@@ -36,18 +29,17 @@ def parser() -> Parser:
     )
     parser.add_argument("y", metavar="FILE[:NAME]", help="the measurements, as rows or as columns")
     parser.add_argument(
-        "-o", "--output", required=True, type=Path, help="x; a .npz or .mat also gets its variances and ok"
+        "-o", "--output", required=True, type=Path, help="x; a .npz or .mat also gets the rest of the result"
     )
     parser.add_argument("--matrix", metavar="FILE[:NAME]", help="A, (M, N)")
     parser.add_argument("--checkpoint", help="a run's folder or a .ckpt file")
-    parser.add_argument(
-        "--method", choices=METHODS, metavar="NAME", help=f"instead of the pretrained networks: {', '.join(METHODS)}"
-    )
+    parser.add_argument("--method", choices=NAMES, metavar="NAME", help=f"instead of the default: {', '.join(NAMES)}")
     parser.add_argument("--iterations", "--layers", type=int, help="run exactly so many")
     parser.add_argument("--noise-var", type=float, help="the noise variance, if known")
     parser.add_argument("--prior", choices=PRIORS, help="for methods that take one; needs --activity")
     parser.add_argument("--activity", type=float, help="the prior's share of non-zeros")
     parser.add_argument("--joint", action="store_true", help="the vectors are snapshots that share one support")
+    parser.add_argument("--intercept", action="store_true", help="each vector holds an unknown constant too")
     parser.add_argument("--vectors", choices=("rows", "columns"), help="needed only where both fit")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or auto")
     parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
@@ -74,41 +66,35 @@ def run(arguments: argparse.Namespace) -> None:
         )
         joint = network.setting.snapshots > 1
         require(joint or not arguments.joint, "--joint needs a network that was trained on snapshots")
+        require(not arguments.intercept, "a network with its own matrix takes no --intercept")
         y, columns = _as_rows(stored, network.setting.M, arguments.vectors)
-        x = network(torch.from_numpy(y), arguments.iterations).numpy()
-        arrays = {"x": x if output.suffix.lower() in (".npy", ".npz", ".mat") else x.reshape(*y.shape[:-1], -1)}
-        doubtful = _diverged(network, x, y)
+        result = network.recover(y, arguments.iterations)
+        if output.suffix.lower() not in (".npy", ".npz", ".mat"):
+            result = result._replace(x=result.x.reshape(*y.shape[:-1], -1))
     else:
+        require(arguments.y != arguments.matrix, "y and --matrix are the same array: name each, as in FILE:NAME")
         A = read_array(arguments.matrix)
         require(A.ndim == 2, f"the matrix must have two axes, but it is {A.shape}")
         y, columns = _as_rows(stored, len(A), arguments.vectors)
         options: dict[str, Any] = {"prior": PRIORS[arguments.prior](arguments.activity)} if arguments.prior else {}
-        options |= {key: getattr(arguments, key) for key in ("iterations", "noise_var", "joint", "device")}
+        options |= {key: getattr(arguments, key) for key in ("iterations", "noise_var", "joint", "intercept", "device")}
         result = recover(A, y, network or arguments.method, **options)
-        arrays, doubtful = {name: part for name, part in result._asdict().items() if part is not None}, ~result.ok
 
+    if network is None or network.dictionary is None:
+        result = result._replace(coefficients=None)
+    arrays = {name: part for name, part in result._asdict().items() if part is not None}
     for name, array in arrays.items():
         if columns:  # the axes of a vector go first again, and the others back into their order
-            lead = y.ndim - 1 if name in ("x", "x_var") else array.ndim
+            lead = min(array.ndim, y.ndim - 1)
             arrays[name] = array.transpose(*range(lead, array.ndim), *reversed(range(lead)))
     write_arrays(output, arrays)
     print(f"Wrote x {arrays['x'].shape} to {output}")
-    if doubtful.any():
+    if not result.ok.all():
+        reasons = ", ".join(f"{n} {name}" for name, n in zip(*np.unique(result.status[~result.ok], return_counts=True)))
         print(
-            f"Warning: {doubtful.sum()} of {doubtful.size} vectors should not be trusted (ok is false).",
+            f"Warning: {(~result.ok).sum()} of {result.ok.size} vectors should not be trusted: {reasons}.",
             file=sys.stderr,
         )
-
-
-def _diverged(network: Network, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    assert network.A is not None
-    batch = torch.from_numpy(y).reshape(-1, network.setting.snapshots, network.setting.M)
-    signals, matrix = torch.from_numpy(x).reshape(*batch.shape[:2], -1), Matrix(wide(network.A)[None])
-    flags = []
-    for signal, chunk in zip(signals.split(4096), batch.split(4096)):
-        unit = nonzero(wide(chunk).abs().amax((1, 2), keepdim=True))
-        flags.append(~explains(wide(signal) / unit, Measurement((chunk / unit).to(matrix.A.dtype), matrix)))
-    return torch.cat(flags).numpy()
 
 
 def _as_rows(y: np.ndarray, M: int, vectors: str | None) -> tuple[np.ndarray, bool]:

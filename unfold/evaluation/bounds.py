@@ -21,7 +21,7 @@ class Oracle(Contender):
         self.prior = prior
 
     def workspace(self, M: int, N: int) -> int:
-        return 2 * gaussian.workspace(M, min(N, round(2 * self.prior.activity * N) + 8))
+        return 2 * gaussian.workspace(min(N, round(2 * self.prior.activity * N) + 8), M)
 
     def knowledge(self, problem: Source) -> Knowledge:
         return Knowledge(("prior", "noise", "support"))

@@ -93,13 +93,15 @@ class Layers(Contender):
 
 
 class Recover(Contender):
-    """`unfold.recover` with no options."""
+    """`unfold.recover` with no options, or its search alone."""
 
-    def __init__(self, label: str) -> None:
-        self.label = label
+    SOLVERS = {"recover": default.solve, "search": default.search_alone}
+
+    def __init__(self, label: str, method: str = "recover") -> None:
+        self.label, self.solve = label, self.SOLVERS[method]
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
-        yield estimate_from(default.solve(batch.measurement).x.to(batch.measurement.y.dtype), batch)
+        yield estimate_from(self.solve(batch.measurement, None).x.to(batch.measurement.y.dtype), batch)
 
 
 def _training_of(network: Network, problem: Source) -> str:

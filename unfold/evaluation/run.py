@@ -184,7 +184,7 @@ def _entries(methods: list[Any]) -> list[dict[str, Any]]:
         kind = entry.get("method", entry.get("model"))
         if isinstance(entry.get("method"), str):
             require(kind in METHODS or kind not in MODELS, f"{kind} must be trained: list it as {{model: {kind}}}")
-            require_choice("method", kind, [*METHODS, "recover", "pretrained"])
+            require_choice("method", kind, [*METHODS, *Recover.SOLVERS, "pretrained"])
         elif isinstance(kind, str):
             require_choice("model", kind, MODELS)
         label = entry.setdefault(
@@ -213,9 +213,9 @@ def _contender(
         if network is None or obstacle(network, problem):
             network = _trained(entry, problem, device, folder)
         return Layers(label, network, network.depth)
-    if method == "recover":
-        require(not options, f"recover takes no options here, but got {', '.join(options)}")
-        return Recover(label)
+    if isinstance(method, str) and method in Recover.SOLVERS:
+        require(not options, f"{method} takes no options here, but got {', '.join(options)}")
+        return Recover(label, method)
     options = {"iterations": config.iterations, "every": config.every} | options
     contender = untrained(method, problem.setting, problem.sparse, label=label, **options)
     contender.network.to(device)

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 
-from unfold.config import FILE_KEYS, ProblemConfig
+from unfold.config import FILE_KEYS, OWN_PRIOR, ProblemConfig
 from unfold.dictionary import same_dictionary
 from unfold.errors import require
 from unfold.locations import require_found
 from unfold.network import Network
-from unfold.problems.given import OWN_PRIOR
 from unfold.problems.problem import Matrices, Problem
 from unfold.problems.signals import Examples
 from unfold.problems.source import Source

@@ -202,7 +202,7 @@ def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, f
     others = swept.totals.size - (i != EMPTY)
     h, rows, share, least = f32(chain.h), f32(chain.rows), 1 / now, 0.5 * chain.floor
     empty = math.log((len(swept.slots) - others) * (N - others + chain.zeros) / (others + 1)) - bonus
-    empty = f32(empty - chain.h * chain.rows * math.log(without * share))
+    empty -= chain.h * chain.rows * math.log(without * share)
     for n in range(N):
         variance = 1 / max(diagonal[n] - abs2(row[n]) * inverse, ridge)
         left = max(without - energies[n] * variance, least)
@@ -211,7 +211,7 @@ def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, f
     if i != EMPTY:
         weights[i] = h * log(-ridge * diagonal[i])
     swept.totals.work += (L + 16) * N
-    return _exponentiate(weights, empty)
+    return _exponentiate(weights, f32(empty))
 
 
 @inner

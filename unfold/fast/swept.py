@@ -19,7 +19,8 @@ EMPTY = -1
 TOTALS = np.dtype([(name, float) for name in ("ridge", "size", "energy", "residual", "log_det", "work")])
 
 # For what only kernels call, and what allocates nothing. Without reference counts it compiles and runs twice as fast.
-inner: Any = njit(fastmath=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+inner: Any = njit(fastmath=True, error_model="numpy", **_BARE)
 
 
 class Swept(NamedTuple):

@@ -15,7 +15,6 @@ from unfold.files import read_array
 from unfold.inputs import as_tensor, require_finite
 
 OWN = "own"  # a stored config's `matrix`, if that was given in Python
-OWN_PRIOR, OWN_SIGNALS = "own_prior", "own_signals"  # and its `signal`
 
 
 def require_none_ignored(config: ProblemConfig, M: int, length: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import abs2, times, wide
-from unfold.config import MATRIX_KEYS, ProblemConfig, problem_config
+from unfold.config import MATRIX_KEYS, OWN_PRIOR, OWN_SIGNALS, ProblemConfig, problem_config
 from unfold.dictionary import Dictionary
 from unfold.errors import require, require_choice
 from unfold.files import read_array
@@ -19,7 +19,7 @@ from unfold.measurement import Measurement
 from unfold.models import Setting
 from unfold.priors import Prior, bernoulli_gaussian, ternary
 from unfold.problems import given, seeds, signals
-from unfold.problems.given import OWN, OWN_PRIOR, OWN_SIGNALS
+from unfold.problems.given import OWN
 from unfold.problems.matrices import draw_matrices, gaussian, with_error
 from unfold.problems.mixture import Mixture
 from unfold.problems.source import Batch, Source

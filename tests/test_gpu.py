@@ -133,7 +133,9 @@ def test_a_card_that_torch_has_no_kernels_for_is_passed_over(cards, capability, 
             inputs.pick_device("cuda")
 
 
-def test_ranks_take_the_cards_from_the_named_one_on(cards):
+def test_ranks_take_the_cards_from_the_named_one_on(cards, monkeypatch):
+    monkeypatch.setattr("__main__.__file__", "train.py", raising=False)  # pytest's workers have no script
+
     def taken(device):
         return [card.index for card in run._devices(TrainConfig(device=device, training=TrainingConfig(devices=2)))]
 

@@ -1,25 +1,20 @@
-"""A Gibbs sampler over supports, with the amplitudes and the noise variance integrated out.
+"""The search over supports. Gibbs sweeps are exact, but alone they stay with the first good support.
 
-Amplitudes are N(0, noise_var / ridge), the activity is Beta(1, 1 + zeros), and the noise variance is inverse gamma.
-For a support S of k among N columns, and with h half the real numbers per coordinate,
-
-    log p(S | y) = h (k log ridge - log det H - rows log(residual + floor)) + log k! (N + zeros - k)!
-
-`swept` has H and the residual. The prior of the noise adds to `rows` and makes the `floor`.
-
-A sweep is exact Gibbs sampling, but alone it stays with the first good support. So the chain is shaken between short
-rounds, and the rounds are averaged by the probability around their supports.
+So the chain is shaken between short rounds, and the rounds are averaged by the probability around their supports. That
+weighting is a heuristic.
 """
 
 import inspect
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from unfold.fast import gibbs
 from unfold.fast import swept as swept_module
-from unfold.fast.numba_tools import exp, f32, i32, kernel, log
-from unfold.fast.swept import EMPTY, Swept, abs2, add, copy, fill, inner, rebuild, remove
+from unfold.fast.gibbs import Chain, Moments, record, residual_of, retune, sweep, uniform
+from unfold.fast.numba_tools import f32, kernel
+from unfold.fast.swept import Swept, abs2, copy, inner, rebuild
 
 # The three sweeps of each kind of shake. A positive number heats: so many times the residual are added to it.
 # A negative one floods: each column gains so many nats.
@@ -30,41 +25,15 @@ CLEAR_GAIN = 8.0  # nats
 SOFTNESS = 2.0  # a round's weight is this root of its probability, which three sweeps only estimate
 
 
-class Chain(NamedTuple):
-    swept: Swept
-    h: float
-    rows: float
-    floor: float
-    zeros: float
-    budget: float  # multiplications
-    energies: np.ndarray  # (N,), scratch
-    weights: np.ndarray  # (N,), scratch in single precision
-    held: np.ndarray  # the slots to return to if a round fails
-    random: np.ndarray  # (1,): the generator's state
-
-
-class Moments(NamedTuple):
-    """Sums over recorded sweeps."""
-
-    x: np.ndarray  # (L, N)
-    rest: np.ndarray  # (3, N): the probability of a non-zero, |x|^2 over all snapshots, and the noise variance
-
-
-class Matrices(NamedTuple):
-    """One of each, or one for each vector."""
-
-    Phi: np.ndarray
-    gram: np.ndarray
-
-
 class Vectors(NamedTuple):
-    """One row for each vector. The last four are filled in."""
+    """One row for each vector, mostly as in `Swept` and `Chain`. The last four are filled in."""
 
     totals: np.ndarray  # with y's energy, and no work
     correlations: np.ndarray
     rows: np.ndarray
     floor: np.ndarray
     zeros: np.ndarray
+    capacity: np.ndarray  # how many of the slots it has
     slots: np.ndarray  # the support to start from
     ridge: np.ndarray  # likewise
     x: np.ndarray
@@ -73,21 +42,27 @@ class Vectors(NamedTuple):
     mass: np.ndarray  # the log probability around the best round's supports, up to a constant
 
 
-@kernel(foreign=inspect.getsource(swept_module))
+@kernel(foreign=(inspect.getsource(gibbs), inspect.getsource(swept_module)))
 def search_each(
-    matrices: Matrices, vectors: Vectors, first: int, last: int, h: float, patience: int, most: int, budget: float
+    Phi: np.ndarray,
+    gram: np.ndarray,
+    vectors: Vectors,
+    first: int,
+    last: int,
+    h: float,
+    patience: int,
+    most: int,
+    budget: float,
 ) -> None:
-    (_, L, N), K, dtype = vectors.x.shape, vectors.slots.shape[1], vectors.x.dtype
-    posterior = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
-    scratch = np.empty(N), np.empty(N, f32), np.empty(K, np.int64), np.empty(1, np.uint64)
+    """`Phi` and `gram` hold one matrix, or one for each vector."""
+    (_, L, N), dtype = vectors.x.shape, vectors.x.dtype
     sums = Moments(np.zeros((L, N), dtype), np.zeros((3, N)))
     for v in range(first, last):
-        m = min(v, len(matrices.Phi) - 1)
-        swept = Swept(
-            matrices.Phi[m], matrices.gram[m], vectors.correlations[v], vectors.slots[v], *posterior, vectors.totals[v]
-        )
+        m, K = min(v, len(Phi) - 1), vectors.capacity[v]
+        posterior = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
+        swept = Swept(Phi[m], gram[m], vectors.correlations[v], vectors.slots[v, :K], *posterior, vectors.totals[v])
+        scratch = np.empty(N), np.empty(N, f32), np.empty(K, np.int64), np.ones(1, np.uint64)
         chain = Chain(swept, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch)
-        chain.random[0] = 1
         found = Moments(vectors.x[v], vectors.rest[v])
         vectors.rounds[v], vectors.mass[v] = _search(chain, vectors.ridge[v], patience, most, found, sums)
 
@@ -111,7 +86,7 @@ def _search(chain: Chain, ridge: float, patience: int, most: int, found: Moments
         _blend(found.x, new.x, new_share / total)
         _blend(found.rest, new.rest, new_share / total)
         best, weight, rounds = max(best, mass), total, rounds + 1
-        if _uniform(chain.random) < _weight(mass - held_mass):
+        if uniform(chain.random) < _weight(mass - held_mass):
             copy(chain.held, swept.slots)
             held_ridge, held_mass = swept.totals.ridge, mass
         else:
@@ -145,11 +120,11 @@ def _blend(mean: np.ndarray, sums: np.ndarray, share: float) -> None:
 
 @inner
 def _shake(chain: Chain, strengths: tuple[float, ...]) -> None:
-    residual, room = _residual(chain), max(2 * chain.swept.totals.size + 4, 24)
+    residual, room = residual_of(chain), max(2 * chain.swept.totals.size + 4, 24)
     for strength in strengths:
-        _sweep(chain, max(strength, 0.0) * residual, max(-strength, 0.0), room)
+        sweep(chain, max(strength, 0.0) * residual, max(-strength, 0.0), room)
         if strength < 0:
-            _retune(chain)
+            retune(chain)
 
 
 @inner
@@ -157,154 +132,9 @@ def _round(chain: Chain, dropped: int, sums: Moments) -> float:
     """Let the chain settle, then record it. Returns the log probability around its supports."""
     mass = 0.0
     for step in range(dropped + RECORDED):
-        _sweep(chain, 0.0, 0.0, float(len(chain.swept.slots)))
+        sweep(chain, 0.0, 0.0, float(len(chain.swept.slots)))
         if step or dropped == FIRST_DROPPED:  # just after a shake, the residual says little about the noise
-            _retune(chain)
+            retune(chain)
         if step >= dropped:
-            mass += _record(chain, sums) / RECORDED
+            mass += record(chain, sums) / RECORDED
     return mass
-
-
-@inner
-def _sweep(chain: Chain, heat: float, bonus: float, room: float) -> None:
-    """One Gibbs step for each slot: it may keep its column, take any free one, or be empty."""
-    swept, totals = chain.swept, chain.swept.totals
-    priced, columns, empty = False, 0.0, 0.0  # all empty slots have the same prices
-    for slot, i in enumerate(swept.slots):
-        if totals.work > chain.budget or (i == EMPTY and totals.size >= room):
-            continue
-        if i != EMPTY or not priced:
-            columns, empty = _price(chain, slot, heat, bonus)
-        j = _pick(chain.weights, i, _uniform(chain.random) * (columns + empty) - empty)
-        priced = i == j == EMPTY
-        if i != j and i != EMPTY:
-            remove(swept, slot)
-        if i != j and j != EMPTY:
-            add(swept, slot, j)
-
-
-@inner
-def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, float]:
-    """Set `weights` to the odds of each column in this slot. Returns their sum, and the odds of leaving it empty."""
-    swept, energies, weights = chain.swept, chain.energies, chain.weights
-    i, diagonal, ridge, (L, N) = swept.slots[slot], swept.diagonal, swept.totals.ridge, swept.correlations.shape
-    row, inverse = (swept.table[0], 0.0) if i == EMPTY else (swept.table[L + slot], 1 / diagonal[i])
-
-    # What a pivot that empties the slot would leave, without making it.
-    now = without = _residual(chain) + heat
-    fill(energies, 0)
-    for correlation in swept.table[:L]:
-        factor = correlation[i] * inverse
-        without -= abs2(correlation[i]) * inverse
-        for n in range(N):
-            energies[n] += abs2(correlation[n] - factor * row[n])
-
-    others = swept.totals.size - (i != EMPTY)
-    h, rows, share, least = f32(chain.h), f32(chain.rows), 1 / now, 0.5 * chain.floor
-    empty = math.log((len(swept.slots) - others) * (N - others + chain.zeros) / (others + 1)) - bonus
-    empty -= chain.h * chain.rows * math.log(without * share)
-    for n in range(N):
-        variance = 1 / max(diagonal[n] - abs2(row[n]) * inverse, ridge)
-        left = max(without - energies[n] * variance, least)
-        nats = h * (log(ridge * variance) - rows * log(left * share))
-        weights[n] = nats if diagonal[n] > 0 else f32(-1e30)
-    if i != EMPTY:
-        weights[i] = h * log(-ridge * diagonal[i])
-    swept.totals.work += (L + 16) * N
-    return _exponentiate(weights, f32(empty))
-
-
-@inner
-def _exponentiate(nats: np.ndarray, empty: Any) -> tuple[float, float]:
-    """Turn nats into odds, of which the largest is 1."""
-    top = _ordered(f32(empty).view(i32))
-    for n in range(len(nats)):
-        top = max(top, _ordered(f32(nats[n]).view(i32)))
-    largest, total = i32(_ordered(top)).view(f32), f32(0)
-    for n in range(len(nats)):
-        nats[n] = exp(max(nats[n] - largest, f32(-60)))
-        total += nats[n]
-    return float(total), math.exp(empty - largest)
-
-
-@inner
-def _ordered(bits: Any) -> Any:
-    """Integers that sort as the floats with these bits do, and back. Numba vectorises no maximum of floats."""
-    return i32(bits ^ ((i32(bits) >> 31) & 0x7FFFFFFF))
-
-
-@inner
-def _pick(weights: np.ndarray, i: int, draw: float) -> int:
-    """The column in whose share of the weights `draw` falls. The present one comes first, as it mostly stays."""
-    if draw <= 0:
-        return EMPTY
-    if i != EMPTY:
-        draw, weights[i] = draw - weights[i], 0
-    for n in range(len(weights) if draw > 0 else 0):
-        draw -= weights[n]
-        if draw < 0:
-            return n
-    return i
-
-
-@inner
-def _retune(chain: Chain) -> None:
-    """MacKay's rule for the ridge. One more non-zero, as strong as y suggests, keeps it sane on a small support."""
-    swept, ridge, size = chain.swept, chain.swept.totals.ridge, chain.swept.totals.size
-    determined, energy = 0.0, 0.0
-    for i in swept.slots:
-        if i != EMPTY:
-            determined += 1 + ridge * swept.diagonal[i]
-            for correlation in swept.table[: len(swept.correlations)]:
-                energy += abs2(correlation[i])
-    noise = max(_residual(chain) - ridge * energy, chain.floor) / max(chain.rows - determined, 1.0)
-    slab = (energy + swept.correlations.size / max(size, 1)) / (max(determined, 0.0) + 1)
-    wanted = max(noise / slab, ridge / 100, 1e-13)
-    if chain.h * (size + 1) * math.log(wanted / ridge) ** 2 > 1:  # a smaller change is within its own uncertainty
-        rebuild(swept, swept.slots, 2.0 ** (round(8 * math.log2(wanted)) / 8))
-
-
-@inner
-def _record(chain: Chain, sums: Moments) -> float:
-    """Add each entry's moments, given the others. Returns log p(S | y) less the log probabilities of their states."""
-    swept, energies = chain.swept, chain.energies
-    diagonal, ridge, size, (L, N) = swept.diagonal, swept.totals.ridge, swept.totals.size, swept.correlations.shape
-    residual, h, rows = _residual(chain), f32(chain.h), f32(chain.rows)
-    noise = residual / chain.rows
-    to_add = log((size + 1) / (N - size + chain.zeros)) if size < len(swept.slots) else f32(-1e30)
-    to_keep = log(max(size, 1) / (N - size + 1 + chain.zeros))
-
-    fill(energies, 0)
-    for correlation in swept.table[:L]:
-        for n in range(N):
-            energies[n] += abs2(correlation[n])
-    around = f32(0)
-    for n in range(N):
-        free = diagonal[n] > 0
-        variance = 1 / max(diagonal[n], ridge) if free else -diagonal[n]
-        fit = abs(log(max(1 - energies[n] / (diagonal[n] * residual), 1e-14)))
-        nats = h * (log(ridge * variance) + rows * fit) + (to_add if free else to_keep)
-        chance = 1 / (1 + np.float64(exp(min(max(-nats, f32(-60)), f32(60)))))
-        around += max(nats if free else -nats, f32(0)) - log(max(chance, 1 - chance))
-        gain = variance if free else 1.0
-        sums.rest[0, n] += chance
-        sums.rest[1, n] += chance * (energies[n] * gain**2 + noise * variance)
-        energies[n] = chance * gain
-    sums.rest[2, 0] += noise / L
-    for snapshot in range(L):
-        for n in range(N):
-            sums.x[snapshot, n] += energies[n] * np.conj(swept.table[snapshot, n])
-    evidence = chain.h * (size * math.log(ridge) - swept.totals.log_det - chain.rows * math.log(residual))
-    return evidence + math.lgamma(size + 1) + math.lgamma(N - size + 1 + chain.zeros) + around
-
-
-@inner
-def _residual(chain: Chain) -> float:
-    return max(chain.swept.totals.residual, 0.0) + chain.floor
-
-
-@inner
-def _uniform(state: np.ndarray) -> float:
-    """Knuth's 64-bit linear congruential generator. Each vector has its own, and all start alike."""
-    state[0] = state[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return ((state[0] >> np.uint64(12)) + 0.5) * 2.0**-52

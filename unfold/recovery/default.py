@@ -19,12 +19,13 @@ from unfold.recovery.columns import judge_weak_columns
 from unfold.recovery.fast_layers import fast_layers, quiet_layers
 from unfold.recovery.peeling import peeled
 from unfold.recovery.search import search
-from unfold.recovery.self_test import misleads
+from unfold.recovery.self_test import overconfidence
 from unfold.recovery.smooth import smoothed
 from unfold.recovery.trust import better, crowded, in_doubt, verdict
 from unfold.solution import Solution, Status, in_user_units, redo
 
 FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
+MISLED, BLIND = 1.25, 3.0  # their overconfidence from which the search pays, and from which they cannot be trusted
 
 
 def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
@@ -32,9 +33,11 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
     matrix = measurement.matrix
     if iterations is not None:
         whitened = measurement.whitened()
-        solution = _layers(whitened, iterations).flagged(misleads(matrix).view(-1, 1, 1), Status.UNCERTAIN)
+        solution = _layers(whitened, iterations).flagged(
+            overconfidence(matrix).view(-1, 1, 1) > BLIND, Status.UNCERTAIN
+        )
         return _finished(solution, whitened)
-    if min(matrix.M, matrix.N) <= FEW or (hard := misleads(matrix)).all():
+    if min(matrix.M, matrix.N) <= FEW or (hard := overconfidence(matrix) > MISLED).all():
         return _by_search(measurement)
     if not hard.any():
         return _by_layers(measurement)

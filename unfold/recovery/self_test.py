@@ -17,7 +17,6 @@ from unfold.recovery.fast_layers import fast_layers
 HARMLESS_COSINE = 0.6
 MOST_COMPARED = 4096  # columns that are compared with all others, so that the cost grows only in proportion to N
 TRIALS = {20: 64, 50: 32}  # vectors at each SNR in dB
-SURPRISE = 1.25  # the factor by which the true error may exceed the expected one
 
 
 @once
@@ -33,14 +32,14 @@ def easy_count(Phi: Matrix) -> Tensor:
 
 
 @once
-def misleads(matrix: Matrix) -> Tensor:
-    """For each matrix, as (1 or batch,)."""
+def overconfidence(matrix: Matrix) -> Tensor:
+    """How many times the true error exceeds the expected one, at the worse SNR, as (1 or batch,). 1 if not tested."""
     Phi = matrix.normalised(True).rotation(False).Phi
     cosines = _nearest_cosines(Phi)
-    failed = cosines.amax(-1) > HARMLESS_COSINE
-    for suspect in failed.nonzero().flatten().tolist():
-        failed[suspect] = _fails(Phi.rows(slice(suspect, suspect + 1)), cosines[suspect])
-    return failed
+    factors = cosines.new_ones(len(cosines))
+    for suspect in (cosines.amax(-1) > HARMLESS_COSINE).nonzero().flatten().tolist():
+        factors[suspect] = _tested(Phi.rows(slice(suspect, suspect + 1)), cosines[suspect])
+    return factors
 
 
 def _nearest_cosines(Phi: Matrix) -> Tensor:
@@ -60,12 +59,12 @@ def _nearest_cosines(Phi: Matrix) -> Tensor:
     return largest.sqrt()
 
 
-def _fails(Phi: Matrix, cosines: Tensor) -> bool:
+def _tested(Phi: Matrix, cosines: Tensor) -> Tensor:
     """Each test vector has a non-zero on one of the columns that are most alike, however few those are."""
     generator, device, counts = torch.Generator().manual_seed(0), cosines.device, list(TRIALS.values())
     snr_db = torch.tensor(list(TRIALS)).repeat_interleave(torch.tensor(counts)).view(-1, 1, 1).to(device)
     order = torch.rand(len(snr_db), 1, Phi.N, generator=generator).argsort().to(device)
-    for turn, column in enumerate(cosines.topk(4).indices):
+    for turn, column in enumerate(cosines.topk(min(4, Phi.N)).indices):
         order[turn::4, 0, column] = 0
     kind = torch.complex64 if Phi.A.is_complex() else torch.float32
     x, noise = (torch.randn(len(order), 1, n, generator=generator, dtype=kind).to(Phi.A) for n in (Phi.N, Phi.M))
@@ -76,5 +75,5 @@ def _fails(Phi: Matrix, cosines: Tensor) -> bool:
     assert measurement.unit is not None
     found = fast_layers(measurement).times(measurement.unit)
     assert found.x_var is not None
-    excess = total((Phi.column_energy() > 0) * (abs2(found.x - x) - SURPRISE * found.x_var))
-    return not all(part.sum() <= 0 for part in excess.split(counts))
+    true, expected = ((errors * (Phi.column_energy() > 0)).split(counts) for errors in (abs2(found.x - x), found.x_var))
+    return torch.stack([one.sum() / other.sum() for one, other in zip(true, expected)]).nan_to_num(math.inf).amax()

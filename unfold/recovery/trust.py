@@ -44,7 +44,7 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
     doubts, sizes = (shares_of_x(each, x, measurement) for each in (_doubts(solution), energy(x) / chance**2))
     doubt, spread = total(doubts), total(doubts * sizes.nan_to_num().clamp_max(2 * GROSS)).sqrt()
     oracle = share_of_x(torch.minimum(chance * solution.noise_var, solution.x_var), x, measurement)
-    risky = doubt + 3 * spread > (10 * oracle).clamp_min(GROSS)
+    risky = doubt + 4 * spread > (10 * oracle).clamp_min(GROSS)
     if measurement.noise_var is None:
         Phi = measurement.matrix
         unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())

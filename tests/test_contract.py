@@ -201,7 +201,6 @@ def test_a_layers_own_matrices_reach_its_output(model):
 
 @pytest.mark.parametrize("model", VARIANTS)
 def test_repeated_calls_of_a_network_agree(model, device):
-    """On a GPU, the later calls replay a CUDA graph."""
     problem = small_problem()
     network = disturbed(untrained(model, problem)).requires_grad_(False).to(device)
     for batch in problem.batches("test", 18, 3, device):

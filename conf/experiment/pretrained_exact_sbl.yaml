@@ -1,5 +1,5 @@
 # @package _global_
-# python train.py experiment=pretrained_exact_sbl: the exact layers of unfold.recover.
+# python train.py experiment=pretrained_exact_sbl: exact layers for any matrix.
 defaults:
   - override /problem: mixture
   - override /model: exact_sbl

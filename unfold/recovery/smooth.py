@@ -31,7 +31,7 @@ def smoothed(searched: Solution, measurement: Measurement) -> Solution:
     """Where the search's support is vague or crowded, the better of its answer and the smooth one."""
     Phi, chance = measurement.matrix, searched.nonzero
     assert chance is not None
-    vague = (total(chance * (1 - chance)) > 1) & (expected_error(searched, measurement) > 2e-3)
+    vague = total(chance * (1 - chance)) > (0.05 * total(chance)).clamp_min(1)
     gate = vague | crowded(searched, measurement)
     if Phi.M**2 * Phi.N > LARGEST:
         return searched.flagged(gate & (total(chance) > Phi.measurements() / 10), Status.UNCERTAIN)

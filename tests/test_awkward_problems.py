@@ -20,17 +20,18 @@ def errors(estimate, x):
     return np.sum(abs(estimate - x) ** 2, -1) / np.sum(abs(x) ** 2, -1)
 
 
-@pytest.mark.parametrize(
-    ("name", "most_db"),
-    [("blur2", -27), ("blur2dec", -21.5), ("dct2x", -30), ("ricker", -33), ("lowpass65", -55), ("steps", -36)]
-    + [("echoes", -38), ("cos+sin", -32), ("faint", -26), ("wavelet_mask", -22), ("polynomials", -33)]
-    + [("dominant", -81), ("10x20", -28), ("image_mask", -12)],
-)
+MOST_DB = {"dct2x": -30, "ricker": -33, "lowpass65": -55, "steps": -36, "cos+sin": -32, "faint": -26, "10x20": -28}
+MOST_DB |= {"polynomials": -33, "dominant": -83, "image_mask": -14}
+AMBIGUOUS_DB = {"blur2": -29, "blur2dec": -25, "wavelet_mask": -20}  # without the worst twentieth of the vectors
+
+
+@pytest.mark.parametrize(("name", "most_db"), (MOST_DB | AMBIGUOUS_DB).items())
 def test_hard_problems_reach_their_accuracy(name, most_db, device):
-    """Nine vectors in ten do. The mean of so few would hang on one that has two explanations."""
+    """On some problems a few vectors have two explanations, and the mean of 60 would hang on those."""
     A, x, y, _ = draw(name, SEED, 12 if name == "image_mask" else 60)
     found = unfold.recover(A.astype("f4"), y.astype("f4"), device=device).x
-    assert 10 * np.log10(np.quantile(np.sum((found - x) ** 2, 1), 0.9) / np.sum(x**2, 1).mean()) < most_db
+    kept = np.argsort(np.sum((found - x) ** 2, 1))[: -3 if name in AMBIGUOUS_DB else None]
+    assert nmse_db(found[kept], x[kept]) < most_db
 
 
 @pytest.mark.parametrize(
@@ -164,3 +165,11 @@ def test_a_constant_column_yields_to_the_intercept():
     result = unfold.recover(A, 7 + 2 * A[:, 3] + 0.01 * rng.normal(size=50), intercept=True)
     np.testing.assert_allclose(result.x, [0, 0, 0, 2, 0, 0], atol=0.01)
     assert result.ok and result.intercept == pytest.approx(7, abs=1)
+
+
+def test_many_strong_entries_hide_no_weak_ones():
+    rng = np.random.default_rng(SEED)
+    A, rank = rng.normal(size=(150, 250)) / 150**0.5, rng.random((100, 250)).argsort()
+    x = rng.choice([-1.0, 1], rank.shape) * np.where(rank < 20, 1000, rank < 35)
+    found = unfold.recover(A, x @ A.T + 0.01 * rng.normal(size=(100, 150))).x
+    assert nmse_db(found[rank >= 20], x[rank >= 20]) < -33

@@ -32,11 +32,8 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
     """The answer in the user's units. With `iterations` there are just so many fast layers, and no second tries."""
     matrix = measurement.matrix
     if iterations is not None:
-        whitened = measurement.whitened()
-        solution = _layers(whitened, iterations).flagged(
-            overconfidence(matrix).view(-1, 1, 1) > BLIND, Status.UNCERTAIN
-        )
-        return _finished(solution, whitened)
+        whitened, blind = measurement.whitened(), overconfidence(matrix).view(-1, 1, 1) > BLIND
+        return _finished(_layers(whitened, iterations).flagged(blind, Status.UNCERTAIN), whitened)
     if min(matrix.M, matrix.N) <= FEW or (hard := overconfidence(matrix) > MISLED).all():
         return _by_search(measurement)
     if not hard.any():
@@ -54,7 +51,7 @@ def search_alone(measurement: Measurement, iterations: int | None = None) -> Sol
 
 def _by_layers(measurement: Measurement) -> Solution:
     whitened = measurement.whitened()
-    solution = peeled(_layers, whitened, glance=8)
+    solution = peeled(_layers, whitened, glance=4)
     if whitened.noise_var is None:
         solution = redo(in_doubt(solution, whitened) | solution.unsettled, _quiet_start, solution, whitened)
     if solution.unsettled.any():  # past the phase transition the search does no better, and takes the longest
@@ -87,13 +84,17 @@ def _search(measurement: Measurement, iterations: int | None, start: Solution | 
 
 
 def _full_start(solution: Solution, measurement: Measurement) -> Solution:
-    """The search from least squares. For a square matrix y may as well be all signal as all noise: it is signal."""
+    """One round from least squares. With few rows to spare, y may as well be all signal as all noise.
+
+    A near tie goes to the signal. A square matrix is told that there is no noise, or its chain would drift back.
+    """
     ones, square = torch.ones_like(solution.x[:, :1].real), measurement.matrix.M == measurement.matrix.N
     start = solution._replace(x=ones, nonzero=ones, noise_var=measurement.full(1e-12))
-    second = search(measurement._replace(noise_var=start.noise_var if square else None), None, start)
+    second = search(measurement._replace(noise_var=start.noise_var if square else None), 1, start)
     second = judge_weak_columns(second, measurement).after(solution)
     assert solution.nats is not None and second.nats is not None
-    return second.where((second.nats < solution.nats + 5 * square) & ~in_doubt(second, measurement), solution)
+    tie = 5 + crowded(solution, measurement) * measurement.matrix.N / 2  # the prior's dislike of a full support
+    return second.where((second.nats < solution.nats + tie) & ~in_doubt(second, measurement), solution)
 
 
 def _search_on(solution: Solution, measurement: Measurement) -> Solution:

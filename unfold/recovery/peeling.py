@@ -12,7 +12,7 @@ from torch import Tensor
 from unfold.algebra import degrees, energy, total
 from unfold.measurement import Measurement
 from unfold.recovery.self_test import easy_count
-from unfold.recovery.trust import better
+from unfold.recovery.trust import better, crowded
 from unfold.solution import Solution, redo
 
 STRONG = 1000.0  # |x|^2 / x_var
@@ -40,13 +40,18 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
 
 
 def _dominated(solution: Solution, measurement: Measurement) -> Tensor:
-    """Whether strong entries make up 99% of x, with room for more non-zeros, and noise in which those could hide."""
-    assert solution.nonzero is not None
-    gate = total(solution.nonzero) < easy_count(measurement.matrix)
+    """Whether strong entries make up 99% of x, with room for more non-zeros, and noise in which those could hide.
+
+    Beside many strong entries the solvers expect more, and miss them only if they are 45 dB weaker.
+    """
+    assert solution.nonzero is not None and solution.noise_var is not None
+    Phi = measurement.matrix
+    noise_share = solution.noise_var * Phi.measurements() / Phi.N  # of y, at unit power
+    gate = (total(solution.nonzero) < easy_count(Phi)) | ((noise_share < 3e-5) & ~crowded(solution, measurement))
     if gate.any():
         gate = gate & (total(energy(solution.x) * _strong(solution)) > 0.99 * total(energy(solution.x)))
     if gate.any():
-        gate = gate & (measurement.residual_energy(solution.x) > 1e-13 * measurement.matrix.N)
+        gate = gate & (measurement.residual_energy(solution.x) > 1e-13 * Phi.N)
     return gate
 
 

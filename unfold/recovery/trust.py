@@ -36,8 +36,8 @@ def crowded(solution: Solution, measurement: Measurement) -> Tensor:
 def verdict(solution: Solution, measurement: Measurement) -> Solution:
     """Uncertain is a vector whose error may well be gross: above a tenth of x, and ten times an oracle's.
 
-    The doubt's spread is large where it rests on a few strong entries. And where the support is crowded, what seems to
-    be noise may be signal, so that little doubt is too much. Where it is as large as y, nothing tells the noise.
+    The doubt's spread is large where it rests on a few strong entries. Unless A is tall, what seems to be noise
+    beside a crowded support may be signal, so little doubt is too much. A support as large as y leaves no check at all.
     """
     assert solution.nonzero is not None and solution.noise_var is not None and solution.x_var is not None
     x, chance = solution.x, solution.nonzero
@@ -48,7 +48,8 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
     if measurement.noise_var is None:
         Phi = measurement.matrix
         unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())
-        risky = risky | unchecked | (crowded(solution, measurement) & (doubt > GROSS / 12))
+        trapped = (Phi.measurements() < 1.5 * Phi.N) & crowded(solution, measurement) & (doubt > GROSS / 12)
+        risky = risky | unchecked | trapped
     seen = measurement.matrix.column_energy() > 0  # nothing could be known of an empty column's entry
     lost = share_of_x(solution.x_var * seen, x, measurement) > MOST_ERROR
     return solution.flagged(risky | lost, Status.UNCERTAIN)

@@ -173,3 +173,21 @@ def test_many_strong_entries_hide_no_weak_ones():
     x = rng.choice([-1.0, 1], rank.shape) * np.where(rank < 20, 1000, rank < 35)
     found = unfold.recover(A, x @ A.T + 0.01 * rng.normal(size=(100, 150))).x
     assert nmse_db(found[rank >= 20], x[rank >= 20]) < -33
+
+
+@pytest.mark.parametrize(("M", "N", "count", "snapshots"), [(32, 100, 24, 64), (150, 250, 105, 8), (200, 250, 125, 1)])
+def test_the_search_finds_supports_that_fill_most_rows(M, N, count, snapshots):
+    rng = np.random.default_rng(SEED)
+    A, x = rng.normal(size=(M, N)), np.zeros((3, snapshots, N))
+    A[:, 1] = A[:, 0] + 0.05 * A[:, 1]  # which is enough to fail the self-test
+    x[..., 2 : 2 + count] = rng.normal(size=(3, snapshots, count))
+    result = unfold.recover(A, x @ A.T + 0.03 * rng.normal(size=(3, snapshots, M)), joint=True)
+    assert nmse_db(result.x, x) < -35 and result.ok.all()
+
+
+@pytest.mark.parametrize("M", [10, 40])
+def test_an_empty_matrix_in_a_batch_gives_zeros(M):
+    A, _, y, _ = sparse_problem(M, count=2, per_vector=True)
+    A[1] = 0
+    result = unfold.recover(A, y)
+    assert all(not np.any(part[1]) for part in (result.x, result.x_var, result.noise_var, result.nonzero))

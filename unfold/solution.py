@@ -92,11 +92,17 @@ def in_user_units(solution: Solution, measurement: Measurement) -> Solution:
     if not finite.all():
         x, solution = torch.where(finite, x, 0), solution.flagged(~finite, Status.DIVERGED)
     if x_var is not None:
-        error = share_of_x(x_var, solution.x, measurement).where(finite, math.inf).where(whole != 0, 0)
+        error = share_of_x(x_var, solution.x, measurement).where(finite, math.inf)
         x_var = measurement.coefficients(measurement.coefficients(x_var))
     if noise_var is not None and measurement.unit is not None:
         noise_var = noise_var * abs2(measurement.unit)
-    return solution._replace(x=x, x_var=x_var, noise_var=noise_var, status=solution.status * (whole != 0), error=error)
+    solution = solution._replace(
+        x=x, x_var=x_var, noise_var=noise_var, status=solution.status * (whole != 0), error=error
+    )
+    if measurement.unit is not None and (silent := measurement.unit == 0).any():  # y or A is 0
+        zeroed = Solution.combine(lambda field: field.masked_fill(silent, 0), solution)
+        solution = zeroed._replace(iterations=solution.iterations)
+    return solution
 
 
 def shares_of_x(energies: Tensor, x: Tensor, measurement: Measurement) -> Tensor:

@@ -3,8 +3,8 @@
     stage          gate                                           cures
     fast layers    the matrix is neither small nor misleading
     search         every other matrix, or an unsettled vector     columns that are alike
+    dense start    the search ends lost, or crowded and in doubt  signal taken for noise, where x is hardly sparse
     smooth prior   the search's support is vague                  signals that are compressible, not sparse
-    full start     few independent columns, and doubt             signal taken for noise, where x is hardly sparse
     weak columns   the columns differ in strength                 false entries that are huge in the user's units
     peeling        a few entries hold nearly all the energy       weak entries hidden by strong ones
     quiet start    the fast layers' support is in doubt           signal taken for noise, near the phase transition
@@ -21,7 +21,7 @@ from unfold.recovery.peeling import peeled
 from unfold.recovery.search import search
 from unfold.recovery.self_test import overconfidence
 from unfold.recovery.smooth import smoothed
-from unfold.recovery.trust import better, crowded, in_doubt, verdict
+from unfold.recovery.trust import better, crowded, in_doubt, lost, verdict
 from unfold.solution import Solution, Status, in_user_units, redo
 
 FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
@@ -75,25 +75,32 @@ def _layers(measurement: Measurement, iterations: int | None) -> Solution:
 
 
 def _search(measurement: Measurement, iterations: int | None, start: Solution | None = None) -> Solution:
-    solution, Phi = judge_weak_columns(search(measurement, iterations, start), measurement), measurement.matrix
+    solution = judge_weak_columns(search(measurement, iterations, start), measurement)
     if iterations is None:
-        if Phi.N <= FEW and measurement.noise_var is None:
-            solution = redo(in_doubt(solution, measurement) & (Phi.rank() == Phi.N), _full_start, solution, measurement)
+        if start is None:
+            stuck = in_doubt(solution, measurement) & crowded(solution, measurement) | lost(solution, measurement)
+            solution = redo(stuck | (solution.status == Status.UNCERTAIN), _dense_start, solution, measurement)
         solution = smoothed(solution, measurement)
     return solution._replace(nats=None)
 
 
-def _full_start(solution: Solution, measurement: Measurement) -> Solution:
-    """One round from least squares. With few rows to spare, y may as well be all signal as all noise.
+def _dense_start(solution: Solution, measurement: Measurement) -> Solution:
+    """A chain that starts empty can take many non-zeros for noise. This one starts from the other side.
 
-    A near tie goes to the signal. A square matrix is told that there is no noise, or its chain would drift back.
+    That is the quiet layers' answer or, for a few independent columns, least squares. Then y may as well be all signal
+    as all noise: a near tie goes to the signal, and a square matrix is told that there is no noise.
     """
-    ones, square = torch.ones_like(solution.x[:, :1].real), measurement.matrix.M == measurement.matrix.N
-    start = solution._replace(x=ones, nonzero=ones, noise_var=measurement.full(1e-12))
-    second = search(measurement._replace(noise_var=start.noise_var if square else None), 1, start)
-    second = judge_weak_columns(second, measurement).after(solution)
+    Phi, given = measurement.matrix, measurement.noise_var
+    tie = 16.0 * (solution.status == Status.UNCERTAIN)  # nats: the first chain ran out of slots
+    if Phi.N <= min(FEW, Phi.M) and given is None:
+        ones = torch.ones_like(solution.x[:, :1].real)
+        start = solution._replace(x=ones, nonzero=ones, noise_var=measurement.full(1e-12))
+        given = start.noise_var if Phi.M == Phi.N else None
+        tie = tie + 5 + crowded(solution, measurement) * Phi.N / 2  # the prior's dislike of a full support
+    else:
+        start = quiet_layers(measurement) if given is None else fast_layers(measurement)
+    second = judge_weak_columns(search(measurement._replace(noise_var=given), 1, start), measurement).after(solution)
     assert solution.nats is not None and second.nats is not None
-    tie = 5 + crowded(solution, measurement) * measurement.matrix.N / 2  # the prior's dislike of a full support
     return second.where((second.nats < solution.nats + tie) & ~in_doubt(second, measurement), solution)
 
 

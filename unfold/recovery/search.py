@@ -31,7 +31,8 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     if given is not None:
         rows, floor = M + NOISE_SAMPLES, torch.maximum(floor, NOISE_SAMPLES * L * given.cpu().flatten())
     zeros = (ROWS_PER_NONZERO * N / M - 2).clamp_min(0)
-    capacity = (M // 2 + 16).minimum((M - 1).where(M < N, N)).clamp_min(1).long()  # a larger support would fit anything
+    # A support near M would fit anything, and ruins the pivots. From nothing, a chain gets past M / 2 only by doing so.
+    capacity = (M * (0.5 if start is None else 0.8) + 16).minimum((M - 1).where(M < N, N)).clamp_min(1).long()
     slots, ridge = _start(start, capacity)
 
     totals = np.zeros(batch, TOTALS)
@@ -57,6 +58,8 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     x_var = (second_moment / L - energy(x)).clamp_min(0)
     noise_var = noise_var[..., :1] if given is None else wide(given).expand(batch, 1, 1)
     found = Solution(x, x_var, noise_var, rounds, status, nonzero.clamp_max(1), nats)
+    full = (nonzero.sum((1, 2)) > 0.97 * capacity) & (capacity < N)
+    found = found.flagged(full.view(-1, 1, 1), Status.UNCERTAIN)
     return Solution.combine(lambda field: field.to(measurement.y.device), found)
 
 

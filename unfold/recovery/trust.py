@@ -18,6 +18,12 @@ def expected_error(solution: Solution, measurement: Measurement) -> Tensor:
     return share_of_x(solution.x_var, solution.x, measurement)
 
 
+def lost(solution: Solution, measurement: Measurement) -> Tensor:
+    """Whether much of x is expected to be wrong. Of an empty column's entry, nothing could be known."""
+    assert solution.x_var is not None
+    return share_of_x(solution.x_var * (measurement.matrix.column_energy() > 0), solution.x, measurement) > MOST_ERROR
+
+
 def in_doubt(solution: Solution, measurement: Measurement) -> Tensor:
     return share_of_x(_doubts(solution), solution.x, measurement) > DOUBT
 
@@ -50,9 +56,7 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
         unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())
         trapped = (Phi.measurements() < 1.5 * Phi.N) & crowded(solution, measurement) & (doubt > GROSS / 12)
         risky = risky | unchecked | trapped
-    seen = measurement.matrix.column_energy() > 0  # nothing could be known of an empty column's entry
-    lost = share_of_x(solution.x_var * seen, x, measurement) > MOST_ERROR
-    return solution.flagged(risky | lost, Status.UNCERTAIN)
+    return solution.flagged(risky | lost(solution, measurement), Status.UNCERTAIN)
 
 
 def better(first: Solution, second: Solution, measurement: Measurement, lead: float = 0.0) -> Solution:

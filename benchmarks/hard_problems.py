@@ -18,6 +18,7 @@ from tabulate import tabulate
 import unfold
 
 FLOOR_DB = -80
+LARGEST_MACKAY = 2**32  # M^2 N, beyond which it would take an hour
 
 
 def squared_errors(problem: Draw, x: np.ndarray) -> np.ndarray:
@@ -44,10 +45,11 @@ def classical_errors(problem: Draw, device: str) -> dict[str, np.ndarray]:
     for start, iterations in itertools.product(("data", "columns"), (50, 300)):
         found[f"uamp_sbl {start} {iterations}"] = errors("uamp_sbl", start=start, iterations=iterations)
     best = min(values.mean() for values in found.values())
+    (M, N), few = problem.A.shape, len(problem.y) // 16
     for iterations in (20, 60):  # MacKay's solver is slow, so it runs on all vectors only where the first few are close
-        hopeless = errors("mackay_sbl", len(problem.y) // 16, iterations=iterations).mean() > 3 * best
+        left_out = M * M * N > LARGEST_MACKAY or errors("mackay_sbl", few, iterations=iterations).mean() > 3 * best
         found[f"mackay_sbl {iterations}"] = (
-            np.inf + found["omp"] if hopeless else errors("mackay_sbl", iterations=iterations)
+            np.inf + found["omp"] if left_out else errors("mackay_sbl", iterations=iterations)
         )
     return found | {"oracle": oracle_errors(problem)}
 

@@ -92,7 +92,7 @@ def _dense_start(solution: Solution, measurement: Measurement) -> Solution:
     """
     Phi, given = measurement.matrix, measurement.noise_var
     tie = 16.0 * (solution.status == Status.UNCERTAIN)  # nats: the first chain ran out of slots
-    if Phi.N <= min(FEW, Phi.M) and given is None:
+    if min(FEW, Phi.M) >= Phi.N and given is None:
         ones = torch.ones_like(solution.x[:, :1].real)
         start = solution._replace(x=ones, nonzero=ones, noise_var=measurement.full(1e-12))
         given = start.noise_var if Phi.M == Phi.N else None

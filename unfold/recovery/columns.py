@@ -27,9 +27,13 @@ def column_scales(Phi: Matrix) -> tuple[Tensor, Tensor]:
     return scale, scale.where(Phi.column_energy() > 0, 1e-100)
 
 
+@once
+def has_weak_columns(Phi: Matrix) -> Tensor:
+    return column_scales(Phi)[1].amin(-1, keepdim=True) < 1 / WEAK
+
+
 def judge_weak_columns(solution: Solution, measurement: Measurement) -> Solution:
-    scale, strength = column_scales(measurement.matrix)
-    uneven = strength.amin(-1, keepdim=True) < 1 / WEAK
+    (scale, strength), uneven = column_scales(measurement.matrix), has_weak_columns(measurement.matrix)
     if not uneven.any():
         return solution
     assert solution.x_var is not None and solution.noise_var is not None and solution.nonzero is not None

@@ -77,10 +77,11 @@ def _layers(measurement: Measurement, iterations: int | None) -> Solution:
 def _search(measurement: Measurement, iterations: int | None, start: Solution | None = None) -> Solution:
     solution = judge_weak_columns(search(measurement, iterations, start), measurement)
     if iterations is None:
+        stuck = in_doubt(solution, measurement) & crowded(solution, measurement)
+        stuck |= lost(solution, measurement) | (solution.status == Status.UNCERTAIN)
         if start is None:
-            stuck = in_doubt(solution, measurement) & crowded(solution, measurement) | lost(solution, measurement)
-            solution = redo(stuck | (solution.status == Status.UNCERTAIN), _dense_start, solution, measurement)
-        solution = smoothed(solution, measurement)
+            solution = redo(stuck, _dense_start, solution, measurement)
+        solution = smoothed(solution, measurement, stuck)
     return solution._replace(nats=None)
 
 

@@ -16,23 +16,25 @@ from unfold.layers import gaussian
 from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
 from unfold.matrix import Matrix
 from unfold.measurement import Measurement
-from unfold.recovery.columns import column_scales
+from unfold.recovery.columns import column_scales, has_weak_columns
 from unfold.recovery.trust import GROSS, crowded, expected_error
 from unfold.solution import Solution, Status, redo
 
 LARGEST = 2**32  # rank^2 N, beyond which this takes minutes per vector
 GLANCE, ITERATIONS = 5, 16
 MARGIN = 4.0  # nats per non-zero, within which the two rough figures for -log p(y) cannot decide
+SMALL = 0.03  # on compressible signals the search can expect less than this, and be wrong by more than all of x
 OPTIMISM = 8.0  # how many times too small the expected error can be
 REACH = 8  # neighbours, over which their weight falls by e
 
 
-def smoothed(searched: Solution, measurement: Measurement) -> Solution:
-    """Where the search's support is vague or crowded, the better of its answer and the smooth one."""
+def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Solution:
+    """Where the search was `stuck` at first, or its support is vague or crowded, the better of the two answers."""
     Phi, chance = measurement.matrix, searched.nonzero
     assert chance is not None
-    vague = total(chance * (1 - chance)) > (0.05 * total(chance)).clamp_min(1)
-    gate = vague | crowded(searched, measurement)
+    doubtful = total(chance * (1 - chance)) * (1 + has_weak_columns(Phi))  # on weak columns a mistake costs the most
+    vague = doubtful > (0.05 * total(chance)).clamp_min(1)
+    gate = stuck | vague | crowded(searched, measurement)
     if Phi.M**2 * Phi.N > LARGEST:
         return searched.flagged(gate & (total(chance) > Phi.measurements() / 10), Status.UNCERTAIN)
     size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), gate.device, "the smooth prior") if gate.any() else None
@@ -40,15 +42,16 @@ def smoothed(searched: Solution, measurement: Measurement) -> Solution:
 
 
 def _at_a_glance(searched: Solution, measurement: Measurement) -> Solution:
-    return redo(_lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN, _in_full, searched, measurement)
+    hopeful = _lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.matrix))
+    return redo(hopeful, _in_full, searched, measurement)
 
 
 def _in_full(searched: Solution, measurement: Measurement) -> Solution:
-    """The smooth answer where it is the likelier or, being about as likely, expects the smaller error."""
+    """The smooth answer where it is the likelier or, being about as likely, expects a small or the smaller error."""
     smooth = _smooth(measurement, ITERATIONS).after(searched)
     error = expected_error(smooth, measurement)
     Phi = measurement.matrix  # if its columns are independent, a small error may only say that the noise was fitted
-    safer = error < expected_error(searched, measurement).clamp_max(GROSS)
+    safer = error < expected_error(searched, measurement).clamp(SMALL, GROSS)
     safer &= (Phi.rank() < Phi.N) | (Phi.measurements() > Phi.N)
     smooth = smooth.flagged(OPTIMISM * error > GROSS, Status.UNCERTAIN)
     return smooth.where(_lead(smooth, searched) > -MARGIN * safer, searched)

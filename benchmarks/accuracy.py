@@ -17,7 +17,7 @@ from tabulate import tabulate
 import unfold
 from unfold.files import read_array
 
-CALIBRATED = "blur1", "blur2", "blur2dec", "dct2x", "ricker", "30x50"
+CALIBRATED = "blur1", "blur2", "blur2dec", "dct2x", "ricker", "lowpass65", "30x50"
 
 
 def report(*given, **settings):

@@ -20,7 +20,6 @@ from unfold.fast.swept import Swept, abs2, copy, inner, rebuild
 # A negative one floods: each column gains so many nats.
 SHAKES = ((30.0, 10.0, 3.0), (10.0, 5.0, 2.0), (-4.0, -3.0, -2.0), (100.0, 20.0, 4.0))
 FIRST_DROPPED, DROPPED, RECORDED = 6, 2, 3  # sweeps in a round
-LONGER = 2  # times the patience, for an ambiguous vector or a precise one
 PRECISE = 1e-5  # a ridge below which rounds are cheap, and one wrong support outweighs thousands of right ones
 CLEAR_GAIN = 8.0  # nats
 SOFTNESS = 2.0  # a round's weight is this root of its probability, which three sweeps only estimate
@@ -70,13 +69,16 @@ def search_each(
 
 @inner
 def _search(chain: Chain, ridge: float, patience: int, most: int, found: Moments, new: Moments) -> tuple[int, float]:
-    """Fill `found` with posterior means, and count the rounds: until `patience` bring no clear gain, or `most`."""
+    """Fill `found` with posterior means, and count the rounds: until `patience` bring no clear gain, or `most`.
+
+    A precise or an ambiguous vector gets more patience. Also returns the best round's log probability.
+    """
     swept = chain.swept
     rebuild(swept, swept.slots, ridge)
     held_ridge, held_mass = ridge, -1e300
     best, weight, rounds, last_gain = -1e300, 0.0, 0, 0
     while rounds == 0 or (rounds < most and swept.totals.work < chain.budget):
-        if rounds > last_gain + patience * (LONGER if held_ridge < PRECISE or _ambiguous(found) else 1):
+        if rounds > last_gain + patience * (4 if held_ridge < PRECISE else 2 if _ambiguous(found) else 1):
             break
         if rounds:
             _shake(chain, SHAKES[(rounds - 1) % len(SHAKES)])

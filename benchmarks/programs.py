@@ -76,7 +76,8 @@ y = next(problem.batches("test", 1000, 1000)).measurement.y[:, 0].repeat(count /
 unfold.recover(problem.A, y[:1000])
 before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
 result = unfold.recover(problem.A, y)
-extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) - sum(part.nbytes for part in result)
+output = sum(part.nbytes for part in result._replace(coefficients=None) if part is not None)
+extra = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) - output
 print(time.perf_counter() - started, extra / 1e6)
 """
 

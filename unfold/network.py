@@ -165,14 +165,12 @@ class Network(nn.Module):
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(y, layers)
 
-        require_served(device, "the network")
         # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
         if not (y.is_cuda and self._compiled):
             require_finite(y, "y")
         weights = list(self.parameters())
         tracked = torch.is_grad_enabled() and (y.requires_grad or any(weight.requires_grad for weight in weights))
-        cost = self.layer(0).workspace(setting.M, setting.N) * batch.shape[1] * dtype.itemsize
-        size = max(len(batch), 1) if tracked else chunk_size(cost, device, "one vector of this network", len(batch))
+        size = max(len(batch), 1) if tracked else self._chunk_size(dtype, len(batch))
 
         def solve(first: int) -> Tensor:
             chunk = batch[first : first + size].to(device, dtype)
@@ -229,6 +227,7 @@ class Network(nn.Module):
     def _checked(self, y: Tensor) -> tuple[Tensor, torch.dtype, torch.dtype]:
         """y as (batch, snapshots, M), the precision to work in, and that of the result."""
         setting = self.setting
+        require_served(self.device, "the network")
         if y.is_complex() and not setting.is_complex:
             raise InputError("y is complex, but the network was trained on real data: train with problem.complex=true")
         batch = as_batch(y, setting.M, setting.snapshots > 1)
@@ -237,9 +236,9 @@ class Network(nn.Module):
         result_dtype = working_dtype(y, self._place, setting.is_complex)
         return batch, torch.promote_types(result_dtype, self._place.dtype), result_dtype
 
-    def _chunk_size(self, dtype: torch.dtype) -> int:
+    def _chunk_size(self, dtype: torch.dtype, vectors: float = math.inf) -> int:
         cost = self.layer(0).workspace(self.setting.M, self.setting.N) * self.setting.snapshots * dtype.itemsize
-        return chunk_size(cost, self.device, "one vector of this network")
+        return chunk_size(cost, self.device, "one vector of this network", vectors)
 
     def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int, weights: list[nn.Parameter]) -> Tensor:
         """Compiled code reads what layers have derived from the matrix and their ridges, but cannot renew it.

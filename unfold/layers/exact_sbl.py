@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import degrees, energy, norm2, total, wide
+from unfold.algebra import degrees, energy, norm2, total
 from unfold.layers import gaussian
 from unfold.layers.base import Layer
 from unfold.layers.m_step import Start, em_prior_var, em_variance
@@ -138,7 +138,7 @@ class ExactSbl(Layer):
         return gaussian.shortened(self.start(measurement))
 
     def init(self, measurement: Measurement) -> ExactState:
-        x, measurement = measurement.zeros(), _in_double(measurement)
+        x, measurement = measurement.zeros(), measurement.in_double()
         prior_var = measurement.y.real.new_ones(1, 1, measurement.matrix.N)  # shared, and so is the first factor of C
         noise_var = self.start.noise_var * prior_var[..., :1]
         if measurement.noise_var is not None:
@@ -146,15 +146,15 @@ class ExactSbl(Layer):
         return ExactState(x, prior_var, noise_var, None)
 
     def forward(self, state: ExactState, measurement: Measurement) -> ExactState:
-        measurement = _in_double(measurement)
+        measurement = measurement.in_double()
         prior_var, noise_var, age = state.prior_var, state.noise_var, measurement.full(1.0)
         if state.fit is not None:
             prior_var, new_noise_var = self.m_step(state, state.fit, measurement)
             noise_var, age = new_noise_var if measurement.noise_var is None else noise_var, state.fit.age + 1
         q, s = gaussian.project(measurement.A, prior_var, noise_var, measurement.y)
         x, s = prior_var * q, s.clamp_min(1e-30)
-        residual_energy = total(measurement.matrix.row_weight * energy(measurement.residual(x)))
-        return ExactState(x.to(state.x.dtype), prior_var, noise_var, Fit(s, energy(q) / s, residual_energy, age))
+        fit = Fit(s, energy(q) / s, measurement.residual_energy(x), age)
+        return ExactState(x.to(state.x.dtype), prior_var, noise_var, fit)
 
     def variances(self, state: ExactState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return posterior_var(state).to(state.x.real.dtype), state.noise_var.to(state.x.real.dtype)
@@ -181,8 +181,3 @@ class ClassicalSbl(ExactSbl):
         spread = total(posterior_var(after))
         steady = total(posterior_var(before)) - spread <= torch.minimum(0.1 * spread, 0.01 * norm2(after.x))
         return steady & super().settled(before, after, measurement)
-
-
-def _in_double(measurement: Measurement) -> Measurement:
-    y = wide(measurement.y)
-    return measurement._replace(y=y, matrix=measurement.matrix.to(y.dtype))

@@ -50,8 +50,8 @@ def recover(
     for an unknown constant c in each vector and snapshot.
 
     `method` is the name of an untrained solver, which takes the `options`; a trained network; or your own layer. The
-    default needs no tuning. `iterations` runs exactly so many; without it each vector stops by its
-    own rule. The work is done on `device`, by default y's, and the result is on y's device and in its precision.
+    default needs no tuning. `iterations` runs exactly so many; without it each vector stops by its own rule. The work
+    is done on `device`, by default y's, and the result is on y's device and in its precision.
     """
     wants_numpy = not isinstance(y, Tensor)
     A, y = as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
@@ -73,9 +73,7 @@ def recover(
         noise_var = method.setting.noise_var
     solve, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
     require_memory(3 * M * N * dtype.itemsize, f"working with a {M}x{N} matrix", device)
-    cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N)) * dtype.itemsize + 16 * batch.shape[
-        1
-    ] * N * dtype.itemsize
+    cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N) + 16 * batch.shape[1] * N) * dtype.itemsize
     size = chunk_size(cost, device, f"one vector of a {M}x{N} problem with this method")
     require_finite(A, "A")
     require_finite(y, "y")

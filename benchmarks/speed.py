@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 from timing import first_and_steady, sample, show
 
 import unfold
-from unfold.algebra import times
+from unfold.algebra import product
 
 HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
 
@@ -57,7 +57,7 @@ def bare_products(A, y, layers):
     def run():
         for chunk in chunks:
             for _ in range(layers):
-                times(A, times(adjoint, chunk))
+                product(A, product(adjoint, chunk))
 
     return run
 
@@ -92,7 +92,7 @@ def headline(device, plot):
         problem = unfold.Problem(**settings)
         A, x, y = sample(problem, count, device)
         net, depth = shortest_network(problem, target, device)
-        runs = peer_runs(A, x, y, problem.setting.noise_var, target)
+        runs = peer_runs(A, x, y, problem.facts.noise_var, target)
         rivals = list(runs)
         runs["recover"] = partial(recover_anew, A, y), count
         runs["recover, matrix seen before"] = lambda A=A, y=y: unfold.recover(A, y).x, count
@@ -131,7 +131,7 @@ def inference(device, plot):
         problem = unfold.Problem(**settings)
         A, x, y = sample(problem, count, device)
         net, depth = shortest_network(problem, target, device)
-        omp = peer_runs(A, x, y, problem.setting.noise_var, target).get("batched OMP")
+        omp = peer_runs(A, x, y, problem.facts.noise_var, target).get("batched OMP")
         whole = partial(net, y, depth)
         rows = [["batched OMP", *first_and_steady(omp[0]), nmse_db(omp[0](), x)]] if omp else []
         rows.append([f"vamp_sbl, {depth} layers", *first_and_steady(whole), nmse_db(whole(), x)])
@@ -149,11 +149,11 @@ def solvers(device, plot):
     problem, rows = unfold.Problem(), []
     for method, (plain, iterations, count) in PLAIN.items():
         A, x, y = sample(problem, count * (32 if device == "cuda" else 1), device)
-        told = {"prior": problem.setting.prior} if method in ("vamp", "ep", "vampire", "lmmse") else {}
-        told |= {"noise_var": problem.setting.noise_var} if told or "ista" in method else {}
+        told = {"prior": problem.facts.prior} if method in ("vamp", "ep", "vampire", "lmmse") else {}
+        told |= {"noise_var": problem.facts.noise_var} if told or "ista" in method else {}
         told |= {"normalise": False} if method == "vamp" else {}
         ours = partial(recover_anew, A, y, method, iterations=iterations, **told)
-        theirs = partial(plain, A, y, iterations, problem.setting.noise_var)
+        theirs = partial(plain, A, y, iterations, problem.facts.noise_var)
         spent = [1e6 * first_and_steady(run, budget=2)[1] / len(y) for run in (ours, theirs)]
         rows.append([method, iterations, nmse_db(ours(), x), nmse_db(theirs(), x), *spent, spent[1] / spent[0]])
     show(
@@ -169,7 +169,7 @@ def sizes(device, plot):
         problem = unfold.Problem(m=M, n=N, snr_db=30, complex=is_complex)
         small = unfold.Problem(m=min(M, 100), n=round(min(M, 100) * N / M), snr_db=30, complex=is_complex)
         net = trained(small, 8, device, steps=25, joint_steps=0)  # its weights serve any matrix
-        net = unfold.Network(list(net.layers), problem.setting, net.config, problem.A).to(device)
+        net = unfold.Network(list(net.layers), problem.facts, net.config, problem.A).to(device)
         for count in (1, 1000, 100_000):
             if device == "cpu" and count * M * N > 2e10:  # minutes for each row
                 continue
@@ -191,7 +191,7 @@ def sizes(device, plot):
                         2**38 // (N * N * N) if device == "cuda" else 2**37 // N**3,
                     )
                 ]
-                rival = partial(omp[0], A, few, problem.setting.noise_var, most_non_zeros(N))
+                rival = partial(omp[0], A, few, problem.facts.noise_var, most_non_zeros(N))
                 row += [1e6 * first_and_steady(rival, budget=0.3)[1] / len(few), nmse_db(rival(), x)]
             rows.append(row)
     headers = [

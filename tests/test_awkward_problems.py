@@ -9,7 +9,7 @@ from sklearn.linear_model import Lasso
 from support import nmse_db, normal, sparse_problem
 
 import unfold
-from unfold.matrix import Matrix
+from unfold.operators.base import Matrix
 from unfold.recovery.default import MISLED
 from unfold.recovery.self_test import overconfidence
 

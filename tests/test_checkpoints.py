@@ -8,8 +8,8 @@ import torch
 from support import QUICK, small_problem
 
 import unfold
-from unfold import checkpoint
 from unfold.models import MODELS
+from unfold.network import checkpoint
 
 STORED = Path(__file__).parent / "checkpoints"
 

@@ -6,7 +6,7 @@ import torch
 from support import ROOT, nmse_db, normal, sparse_problem
 
 import unfold
-from unfold.layers import gaussian
+from unfold.layers.parts import gaussian
 
 PRIOR = unfold.bernoulli_gaussian(0.1)
 SITE_METHODS = ["ep", "vampire", "seq_vampire"]

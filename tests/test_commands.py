@@ -154,8 +154,8 @@ def test_nothing_is_overwritten_and_a_finished_run_resumes_harmlessly(run):
 def test_either_way_of_setting_the_noise_wins_over_the_preset(run):
     run(train, *SHORT, "problem=ternary", "problem.snr_db=30", "out=a")
     run(train, *SHORT, "problem.noise_var=0.5", "out=b")
-    assert unfold.load("a").setting.noise_var == pytest.approx(0.05 * 20 / 12 / 1000, rel=1e-4)
-    assert unfold.load("b").setting.noise_var == 0.5
+    assert unfold.load("a").facts.noise_var == pytest.approx(0.05 * 20 / 12 / 1000, rel=1e-4)
+    assert unfold.load("b").facts.noise_var == 0.5
 
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib"])
@@ -237,7 +237,7 @@ def test_recover_names_what_is_wrong(run):
 
 
 def test_recover_counts_the_vectors_on_which_a_checkpoint_diverges(run):
-    from unfold import checkpoint
+    from unfold.network import checkpoint
 
     run(train, *SHORT, "model=lamp_sbl_paper", "out=run")
     network = unfold.load("run")

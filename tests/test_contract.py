@@ -10,13 +10,13 @@ import torch
 from support import QUICK, nmse_db, small_problem, sparse_problem
 
 import unfold
-from unfold import checkpoint
-from unfold.config import preset
 from unfold.evaluation import contenders
-from unfold.layers.m_step import Profile
+from unfold.layers.parts.m_step import Profile
 from unfold.layers.vamp import Vamp
 from unfold.methods import METHODS, solver
 from unfold.models import MODELS, build_layers
+from unfold.network import checkpoint
+from unfold.settings.config import preset
 from unfold.training.stages import errors
 
 TOLD = {"ep", "vampire", "seq_vampire"}
@@ -40,11 +40,11 @@ def options_of(method, noise_var):
 def untrained(model, problem, depth=3, **options):
     model, variant = VARIANTS[model]
     settings = preset("model", model)["model"] | variant | options
-    layers = build_layers(settings, depth, problem.setting)
+    layers = build_layers(settings, depth, problem.facts)
     for module in torch.nn.ModuleList(layers).modules():
         if isinstance(module, Profile):
-            module.fit(torch.linspace(0.2, 2, problem.setting.N))
-    return unfold.Network(layers, problem.setting, {"model": settings, "layers": depth}, problem.A, problem.true_A)
+            module.fit(torch.linspace(0.2, 2, problem.facts.N))
+    return unfold.Network(layers, problem.facts, {"model": settings, "layers": depth}, problem.A, problem.true_A)
 
 
 def disturbed(network):
@@ -174,10 +174,10 @@ def test_gradients_match_finite_differences(model, is_complex, per_vector, devic
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64])
 def test_untrained_models_equal_their_classical_solvers(model, method, is_complex, per_vector, precision, device):
     problem = small_problem(complex=is_complex, redraw=per_vector, exact_count=True)
-    options = {"start": "paper"} if method == "amp_sbl" else {"prior": problem.setting.prior}
+    options = {"start": "paper"} if method == "amp_sbl" else {"prior": problem.facts.prior}
     network = untrained(model, problem).to(device)
     classical = unfold.Network(
-        [solver(method, is_complex, **options)], problem.setting, {"model": {"tied": True}, "layers": 3}
+        [solver(method, is_complex, **options)], problem.facts, {"model": {"tied": True}, "layers": 3}
     )
     measurement = measurement_of(problem, network, precision, device)
     tolerance = 1e-3 if precision == torch.float32 else 1e-7
@@ -252,7 +252,7 @@ class MetaGenerator(torch.Generator):
 def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
     """What a GPU and its graphs need, checked without one: meta tensors have no values and mix with no others."""
     (kind, name), problem = name.split(maxsplit=1), small_problem(**changes)
-    network = untrained(name, problem) if kind == "model" else contenders.untrained(name, problem.setting, True).network
+    network = untrained(name, problem) if kind == "model" else contenders.untrained(name, problem.facts, True).network
     loss = errors(network.to("meta"), problem.draw(4, MetaGenerator()), 2).sum()
     if loss.requires_grad:
         loss.backward()

@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from unfold import onednn
-from unfold.algebra import times
-from unfold.layers.m_step import KERNEL_FROM_ENTRIES, PowerLaw
+from unfold.algebra import product
+from unfold.layers.parts.m_step import KERNEL_FROM_ENTRIES, PowerLaw
+from unfold.machine import onednn
 
 
 @pytest.mark.parametrize(("snapshots", "dtype"), [(1, torch.float32), (3, torch.complex64)])
@@ -19,7 +19,7 @@ def test_the_power_law_kernel_matches_torch(snapshots, dtype):
     offset = 0.3 * torch.randn(len(r), 1, 6, generator=generator)
     with torch.no_grad():
         fused = m_step(r, r_var, offset)
-    assert "unfold.fast.power_law" in sys.modules
+    assert "unfold.kernels.power_law" in sys.modules
     torch.testing.assert_close(fused, m_step(r, r_var, offset), atol=1e-5, rtol=1e-4)
 
 
@@ -28,15 +28,15 @@ def test_large_products_match_torchs_own(dtype):
     generator = torch.Generator().manual_seed(0)
     A, x = (torch.randn(shape, dtype=dtype, generator=generator) for shape in ((1, 130, 70), (300, 2, 130)))
     assert onednn.suits(A, x) == onednn.AVAILABLE
-    torch.testing.assert_close(times(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(product(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(not onednn.AVAILABLE, reason="this torch has no oneDNN")
 def test_onednn_is_never_given_a_matrix_with_gaps(monkeypatch):
-    given, product = [], torch.ops.unfold.product
-    monkeypatch.setattr(torch.ops.unfold, "product", lambda A, x: given.append(A) or product(A, x))
+    given, original = [], torch.ops.unfold.product
+    monkeypatch.setattr(torch.ops.unfold, "product", lambda A, x: given.append(A) or original(A, x))
     whole = torch.randn(1, 200, 200, generator=torch.Generator().manual_seed(0))
     for A in (whole[..., :64], whole.mT[:, :64], whole[:, ::2]):
         x = torch.ones(400, 1, A.shape[2])
-        torch.testing.assert_close(times(A, x), x @ A[0].mT, atol=1e-4, rtol=0)
+        torch.testing.assert_close(product(A, x), x @ A[0].mT, atol=1e-4, rtol=0)
     assert len(given) == 3 and all(A.is_contiguous() or A.mT.is_contiguous() for A in given)

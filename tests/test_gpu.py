@@ -10,10 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import unfold
-from unfold import inputs, limits
-from unfold.config import TrainConfig, TrainingConfig
-from unfold.fast import sweep
+from unfold.kernels import sweep
+from unfold.machine import memory
+from unfold.machine.devices import pick_device
 from unfold.models import MODELS
+from unfold.settings.config import TrainConfig, TrainingConfig
 from unfold.training import run, step
 from unfold.training.resuming import stored_config
 
@@ -119,18 +120,18 @@ def cards(monkeypatch):
 
 
 def test_live_tensors_are_not_free_memory(cards):
-    assert limits.available_memory("cuda:0") == GIB
+    assert memory.available_memory("cuda:0") == GIB
     for cost in (1000, 10**7):
-        assert GIB // 16 < cost * inputs.chunk_size(cost, torch.device("cuda", 0), "a vector") <= GIB // 4
+        assert GIB // 16 < cost * memory.chunk_size(cost, torch.device("cuda", 0), "a vector") <= GIB // 4
 
 
 @pytest.mark.parametrize(("capability", "usable"), [((7, 0), False), ((7, 5), True), ((8, 6), True), ((12, 0), True)])
 def test_a_card_that_torch_has_no_kernels_for_is_passed_over(cards, capability, usable):
     cards(get_device_capability=capability)
-    assert inputs.pick_device("auto").type == ("cuda" if usable else "cpu")
+    assert pick_device("auto").type == ("cuda" if usable else "cpu")
     if not usable:
         with pytest.raises(unfold.InputError, match="no kernels"):
-            inputs.pick_device("cuda")
+            pick_device("cuda")
 
 
 def test_ranks_take_the_cards_from_the_named_one_on(cards, monkeypatch):

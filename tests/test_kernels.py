@@ -15,14 +15,14 @@ import torch
 from reference import vampire as reference
 
 import unfold
-from unfold.fast import sweep as fused
-from unfold.layers import sweep as definition
-from unfold.layers.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, VampireCrossover
-from unfold.layers.schedules import Schedule
+from unfold.kernels import sweep as fused
+from unfold.layers.parts import sweep as definition
+from unfold.layers.parts.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, VampireCrossover
+from unfold.layers.parts.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
 from unfold.layers.slots import Delta, LearnedGains
-from unfold.matrix import Matrix
 from unfold.measurement import Measurement
+from unfold.operators.base import Matrix
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 KERNELS = ["triton"] if INTERPRETED else ["numba", "triton"] if torch.cuda.is_available() else ["numba"]
@@ -38,7 +38,7 @@ SMALL = unfold.bernoulli_gaussian(0.2, variance=1e-6)
 def device(request, monkeypatch):
     """Where the kernel runs. The interpreter runs Triton's on the CPU."""
     if INTERPRETED:
-        monkeypatch.setattr(fused, "_device_kernels", lambda _: import_module("unfold.fast.sweep_triton"))
+        monkeypatch.setattr(fused, "_device_kernels", lambda _: import_module("unfold.kernels.sweep_triton"))
     return "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
 
 
@@ -202,7 +202,7 @@ def test_other_cases_take_the_definition(monkeypatch, case):
     if case == "compiling":
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     elif case == "complex":
-        measurement = measurement._replace(y=measurement.y + 0j, matrix=measurement.matrix.to(torch.complex128))
+        measurement = measurement._replace(y=measurement.y + 0j, operator=measurement.operator.to(torch.complex128))
     elif case == "snapshots":
         measurement = measurement._replace(y=measurement.y.repeat(1, 2, 1))
     elif case == "learned B":
@@ -216,7 +216,7 @@ def test_other_cases_take_the_definition(monkeypatch, case):
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize(("hip", "compiler"), [(None, True), (None, False), ("6.4", True)])
 def test_a_gpu_on_which_triton_cannot_launch_takes_the_definition(monkeypatch, hip, compiler):
-    kernels = import_module("unfold.fast.sweep_triton")
+    kernels = import_module("unfold.kernels.sweep_triton")
     launch = Mock(side_effect=None if compiler else RuntimeError("Failed to find C compiler"))
     monkeypatch.setattr(kernels, "_nothing", {(1,): launch})
     monkeypatch.setattr(torch.version, "hip", hip)
@@ -226,7 +226,7 @@ def test_a_gpu_on_which_triton_cannot_launch_takes_the_definition(monkeypatch, h
 
 
 def test_kernels_are_imported_only_on_use():
-    code = "import sys, unfold; assert not {'numba', 'unfold.fast.sweep_triton'} & set(sys.modules)"
+    code = "import sys, unfold; assert not {'numba', 'unfold.kernels.sweep_triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=unfold.__path__[0] + "/..")
 
 
@@ -275,7 +275,7 @@ class CompileOnly:
 def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkeypatch):
     """The interpreter checks what they compute, but not their types."""
     pytest.importorskip("triton")
-    kernels = import_module("unfold.fast.sweep_triton")
+    kernels = import_module("unfold.kernels.sweep_triton")
     stand_ins = {name: CompileOnly(getattr(kernels, name)) for name in ("_factorise", "_sweep")}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(kernels, name, stand_in)

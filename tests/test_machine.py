@@ -9,7 +9,7 @@ import torch
 from support import QUICK, small_problem
 
 import unfold
-from unfold.machine import plain_arithmetic
+from unfold.machine.arithmetic import plain_arithmetic
 
 BACKENDS = torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv
 

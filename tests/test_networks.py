@@ -27,7 +27,7 @@ def stored(name, device="cpu"):
 
 def rebuilt(network):
     """The network as it is now, without anything that it may have kept."""
-    unfold.checkpoint.save(network, Path("now.ckpt"))
+    unfold.network.checkpoint.save(network, Path("now.ckpt"))
     return unfold.load("now.ckpt").to(network.device)
 
 

@@ -6,7 +6,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from unfold.fast import numba_tools, power_law, sweep_numba
+from unfold.kernels import numba_tools, power_law, sweep_numba
 
 
 @pytest.mark.parametrize("module", [numba_tools, power_law, sweep_numba], ids=lambda module: module.__name__)

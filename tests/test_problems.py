@@ -72,7 +72,7 @@ def test_examples_are_split_along_any_axis(axis):
     examples = np.arange(1.0, 31)[:, None, None] * np.ones((30, 4, 5))
     np.save("X.npy", np.moveaxis(examples, 0, axis))
     problem = small_problem(signal_file="X.npy", test_examples=6, validation_examples=4)
-    assert problem.setting.shape == (4, 5)
+    assert problem.facts.shape == (4, 5)
     seen = {
         stream: set(draw(problem, 500, stream).signal.flatten().tolist()) for stream in ("train", "validation", "test")
     }
@@ -82,11 +82,11 @@ def test_examples_are_split_along_any_axis(axis):
 def test_an_ambiguous_axis_is_named():
     with pytest.raises(unfold.InputError, match="signal_axis"):
         small_problem(signals=np.ones((20, 20)))
-    assert small_problem(n=7, signals=np.ones((7, 20)), signal_axis=1).setting.N == 7
+    assert small_problem(n=7, signals=np.ones((7, 20)), signal_axis=1).facts.N == 7
 
 
 def test_complex_data_are_never_made_real():
-    assert small_problem(signals=1j * np.ones((9, 20))).setting.is_complex
+    assert small_problem(signals=1j * np.ones((9, 20))).facts.is_complex
     assert draw(unfold.Problem(A=1j * np.ones((4, 6))), 2).measurement.y.is_complex()
     with pytest.raises(unfold.InputError, match="complex=True"):
         small_problem(signals=lambda count, generator: 1j * torch.ones(count, 20))

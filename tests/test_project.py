@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import graphlib
 import os
 import re
 import runpy
@@ -184,41 +185,38 @@ def test_a_request_past_a_memory_cap_is_refused_with_its_size():
     assert re.fullmatch(r"error: .* needs [\d,.]+ GB, but only [\d.]+ GB is free on cpu\n", done.stderr)
 
 
-LEVELS = [
-    {
-        "errors",
-        "paths",
-        "limits",
-        "locations",
-        "machine",
-        "upgrades",
-        "storage",
-        "files",
-        "config",
-        "algebra",
-        "onednn",
-        "inputs",
-        "dictionary",
-        "matrix",
-    },
-    {"priors", "measurement", "solution", "result"},
-    {"layers", "fast"},  # a layer picks its kernel, which takes the layer's types
-    {"methods", "models", "network", "checkpoint", "driver", "familiarity"},
-    {"recovery", "problems"},
-    {"training", "evaluation"},  # a run ends with a figure, and a report may train what it compares
-    {"cli", "__init__"},
-]
+# Each part has a level of its own, and imports only those before it.
+LEVELS = ["errors", "machine", "files", "settings", "algebra", "inputs", "operators", "priors", "measurement"]
+LEVELS += ["formulas", "kernels", "layers", "methods", "models", "solving", "network", "problems", "recovery"]
+LEVELS += ["training", "evaluation", "cli", "__init__"]
+PACKAGE = ROOT / "unfold"
 
 
-def test_imports_run_one_way():
-    level = {name: height for height, names in enumerate(LEVELS) for name in names}
-    for path in (ROOT / "unfold").rglob("*.py"):
-        own = path.relative_to(ROOT / "unfold").parts[0].removesuffix(".py")
+def imports():
+    """Each module's dotted name with those that it imports, at any depth of its code."""
+    for path in PACKAGE.rglob("*.py"):
+        own = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
-                    package, part, *_ = *f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."), ""
-                    assert package != "unfold" or level[part] <= level[own], f"{path} imports {part}"
-                    assert own == {"hydra": "cli", "lightning": "training"}.get(package, own), (
-                        f"{path} imports {package}"
-                    )
+                    yield own, f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+
+
+def test_imports_run_one_way():
+    for own, imported in imports():
+        (package, part, *_), own_part = f"{imported}.".split("."), own.split(".")[1]
+        assert package != "unfold" or LEVELS.index(part) <= LEVELS.index(own_part), f"{own} imports {imported}"
+        assert package != "lightning" or own_part == "training", f"{own} imports {imported}"
+
+
+def test_no_two_modules_import_each_other():
+    pairs, graph = list(imports()), graphlib.TopologicalSorter()
+    modules = {own for own, _ in pairs}
+    for own, imported in pairs:
+        graph.add(own, *{imported, imported.rpartition(".")[0]} & modules)
+    assert set(graph.static_order()) == modules  # it raises on a cycle
+
+
+def test_the_package_stays_easy_to_survey():
+    assert len(list(PACKAGE.glob("*.py"))) <= 9
+    assert not [path for path in PACKAGE.rglob("*.py") if len(path.read_text(encoding="utf-8").splitlines()) > 300]

@@ -8,7 +8,7 @@ from hard_cases import draw
 from support import nmse_db, sparse_problem
 
 import unfold
-from unfold.paths import PRETRAINED
+from unfold.settings.paths import PRETRAINED
 
 SEED = 11
 
@@ -18,7 +18,7 @@ def test_it_is_close_to_vamp_told_the_prior_and_the_noise(changes, device):
     problem = unfold.Problem(seed=SEED, **changes)
     batch = next(problem.batches("test", 200, 200))
     y, x = batch.measurement.y[:, 0], batch.signal[:, 0].numpy()
-    told = {"prior": problem.setting.prior, "noise_var": problem.setting.noise_var, "step": 0.8}
+    told = {"prior": problem.facts.prior, "noise_var": problem.facts.noise_var, "step": 0.8}
     matched = nmse_db(unfold.recover(problem.A, y, "vamp", **told).x, x)
     assert nmse_db(unfold.recover(problem.A, y, device=device).x, x) < matched + (1 if "kappa" in changes else 0.6)
 

@@ -14,7 +14,7 @@ from support import QUICK, small_problem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import unfold
-from unfold import limits
+from unfold.machine import memory
 from unfold.training import loop, resuming
 from unfold.training.run import run
 
@@ -127,10 +127,10 @@ def test_the_cap_of_any_enclosing_control_group_counts(memberships, files, monke
     for name, content in (files | {"memberships": memberships}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"{content}\n")
-    monkeypatch.setattr(limits, "_MEMBERSHIPS", Path("memberships"))
-    monkeypatch.setattr(limits, "_CGROUPS", Path())
-    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**40}))
-    assert 2**30 < limits.available_memory() < 2**33
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", Path("memberships"))
+    monkeypatch.setattr(memory, "_CGROUPS", Path())
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**40}))
+    assert 2**30 < memory.available_memory() < 2**33
 
 
 @pytest.mark.parametrize(("platform", "hint"), [("linux", "'resume=my run'"), ("win32", '"resume=my run"')])

@@ -11,8 +11,8 @@ from scipy.special import gammaln, softmax
 from support import nmse_db, normal, sparse_problem
 
 import unfold
-from unfold.fast import swept
-from unfold.fast.numba_tools import kernel
+from unfold.kernels import swept
+from unfold.kernels.numba_tools import kernel
 from unfold.recovery import search
 
 
@@ -88,7 +88,7 @@ def test_an_answer_depends_on_no_batch_thread_or_device(name, device, monkeypatc
     A, _, y, _ = (np.float32(part) for part in draw(name, 11, 24))
     whole = unfold.recover(A, y)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr("unfold.fast.threads.THREAD_WORK", 1)
+    monkeypatch.setattr("unfold.kernels.threads.THREAD_WORK", 1)
     backwards, alone = unfold.recover(A, y[::-1], device=device), unfold.recover(A, y[5], device=device)
     for field in ("x", "nonzero", "error"):
         np.testing.assert_allclose(getattr(backwards, field)[::-1], getattr(whole, field), rtol=1e-4, atol=1e-6)

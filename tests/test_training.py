@@ -150,8 +150,8 @@ def test_resuming_with_other_data_is_refused(key, make, cause):
 
 
 def test_weights_for_any_matrix_train_on_the_mixture():
-    from unfold.config import problem_config
     from unfold.problems.mixture import Mixture
+    from unfold.settings.config import problem_config
 
     mixture = Mixture(problem_config("mixture", m=20, n=40))
     network = unfold.train("vamp_sbl", mixture, layers=3, tied=True, hidden=8, **QUICK | {"batch_size": 16})

@@ -98,7 +98,7 @@ def test_a_network_with_a_dictionary_gives_the_signal_and_its_coefficients():
     net, y = trained("vamp_sbl", problem), next(problem.batches("test", 3, 3)).measurement.y[:, 0].numpy()
     result = net.recover(y)
     np.testing.assert_allclose(result.x, net(y), atol=1e-4)
-    assert result.x.shape == (3, 4, 8) and result.nonzero.shape == result.coefficients.shape == (3, net.setting.N)
+    assert result.x.shape == (3, 4, 8) and result.nonzero.shape == result.coefficients.shape == (3, net.facts.N)
     assert net.recover(y[0]).status.shape == () and net.recover(y[:0]).x.shape == (0, 4, 8)
 
 

@@ -10,8 +10,10 @@ import yaml
 from support import QUICK, small_problem
 
 import unfold
-from unfold import checkpoint, config
-from unfold.layers import m_step, vamp_sbl
+from unfold.layers import vamp_sbl
+from unfold.layers.parts import m_step
+from unfold.network import checkpoint
+from unfold.settings import config
 from unfold.training.resuming import stored_config
 from unfold.training.run import run
 

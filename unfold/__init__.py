@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unfold.checkpoint import load
 from unfold.errors import InputError
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
-from unfold.network import Network
+from unfold.network.checkpoint import load
+from unfold.network.network import Network
 from unfold.priors import Prior, bernoulli_gaussian, discrete, gaussian_mixture, ternary
 from unfold.problems.problem import Problem
 from unfold.recovery.door import recover
-from unfold.result import Result
+from unfold.solving.result import Result
 
 if TYPE_CHECKING:
     from unfold.evaluation.run import evaluate

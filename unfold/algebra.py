@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from unfold import onednn
+from unfold.machine import onednn
 
 Tree = TypeVar("Tree")
 
@@ -40,17 +40,17 @@ def squared_length(z: Tensor, dim: int) -> Tensor:
     return torch.linalg.vector_norm(z, dim=dim, keepdim=True).square()
 
 
-def norm2(z: Tensor) -> Tensor:
+def squared_norm(z: Tensor) -> Tensor:
     """||z||^2 averaged over the snapshots, as (batch, 1, 1)."""
     return pooled(squared_length(z, -1))
 
 
-def degrees(z: Tensor) -> int:
+def reals_per_entry(z: Tensor) -> int:
     """Real numbers per coordinate of z: the snapshots, twice over if complex."""
     return z.shape[1] * (2 if z.is_complex() else 1)
 
 
-def times(A: Tensor, x: Tensor) -> Tensor:
+def product(A: Tensor, x: Tensor) -> Tensor:
     """A x for A (1 or batch, M, N) and x (batch, snapshots, N). A shared matrix takes one large product."""
     if A.shape[0] > 1:
         return x @ A.mT
@@ -59,19 +59,14 @@ def times(A: Tensor, x: Tensor) -> Tensor:
     return (x.flatten(0, -2) @ A[0].mT).unflatten(0, x.shape[:-1])  # torch folds the batch only for some strides
 
 
-def scaled(gain: Tensor | float, value: Tensor) -> Tensor:
-    """gain value, at no cost for a classical solver's gain of 1."""
-    return value if isinstance(gain, float) and gain == 1 else gain * value
-
-
 def weighted_sums(weights: Tensor, value: Tensor) -> Tensor:
-    """`times` for a few rows of weights. A compiler fuses sums with their neighbours, but not matrix products."""
+    """`product` for a few rows of weights. A compiler fuses sums with their neighbours, but not matrix products."""
     if torch.compiler.is_compiling():
         return torch.cat([total(row * value) for row in weights.split(1, 1)], -1)
-    return times(weights, value)
+    return product(weights, value)
 
 
-def wide(z: Tensor) -> Tensor:
+def in_double(z: Tensor) -> Tensor:
     """z in double precision."""
     return z.to(torch.promote_types(z.dtype, torch.float64))
 
@@ -80,7 +75,7 @@ def epsilon(z: Tensor) -> float:
     return torch.finfo(z.dtype).eps
 
 
-def nonzero(value: Tensor) -> Tensor:
+def or_one(value: Tensor) -> Tensor:
     """A safe divisor: zeros become ones."""
     return torch.where(value == 0, 1, value)
 

@@ -1,8 +1,5 @@
-"""The door: users' arrays and devices are checked here, once, and nowhere further in."""
+"""The door: users' arrays are checked here, once, and nowhere further in."""
 
-import math
-import re
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +7,8 @@ import torch
 from torch import Tensor
 
 from unfold.errors import InputError, require
-from unfold.limits import SMALL_JOB, available_memory, require_memory
+from unfold.machine.devices import require_served
+from unfold.machine.memory import require_memory
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -65,54 +63,3 @@ def as_batch(y: Tensor, M: int, joint: bool) -> Tensor:
         hint = "; vectors must be its rows, so transpose it" if y.dim() > 1 and y.shape[-2] == M else ""
         raise InputError(f"y must be {form} with M = {M}, the rows of A, but it is {tuple(y.shape)}{hint}")
     return y.reshape(-1, y.shape[-2] if joint else 1, M)
-
-
-def require_served(device: torch.device, what: str) -> None:
-    """Other devices, such as Apple's GPUs, lack the double precision that the solvers need."""
-    require(device.type in ("cpu", "cuda"), f"{what} is on {device}, but only cpu and cuda work: move it with .cpu()")
-
-
-def pick_device(name: str | torch.device) -> torch.device:
-    """The device of that name. "auto" is a GPU if there is one that this build of torch can use."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and _has_kernels(torch.cuda.current_device()) else "cpu"
-    kind, _, index = str(name).partition(":")
-    require(kind in ("cpu", "cuda") and (not index or index.isdigit()), f"unknown device {name!r}: use cpu or cuda")
-    if kind == "cpu":
-        return torch.device("cpu")
-    require(int(index or 0) < torch.cuda.device_count(), f"device {name} is not available on this machine")
-    card = int(index) if index else torch.cuda.current_device()
-    require(
-        _has_kernels(card), f"torch {torch.__version__} has no kernels for {name}: install another build, or use cpu"
-    )
-    return torch.device("cuda", card)
-
-
-def _has_kernels(card: int) -> bool:
-    """Machine code (sm) serves the later cards of its generation, and PTX (compute) all later ones."""
-    major, minor = torch.cuda.get_device_capability(card)
-    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
-    older = [(kind, int(first)) for kind, first, second in builds if (int(first), int(second)) <= (major, minor)]
-    return not builds or any(kind == "compute" or generation == major for kind, generation in older)
-
-
-def chunk_size(bytes_per_vector: int, device: torch.device, what: str, vectors: float = math.inf) -> int:
-    """How many of the `vectors` to process at once.
-
-    On a CPU that is near the size of the cache, but enough for large matrix products. On a GPU it is up to a quarter
-    of the free memory, in steps of two, so that the size does not change from call to call.
-    """
-    require_memory(bytes_per_vector, what, device)
-    if device.type == "cuda":
-        small = vectors * bytes_per_vector <= SMALL_JOB
-        budget = SMALL_JOB if small else min(2**34, 2 ** available_memory(str(device)).bit_length() // 8)
-        return max(1, budget // bytes_per_vector)
-    _keep_freed_memory()
-    per_thread = max(2**25 // bytes_per_vector, min(256, 2**26 // bytes_per_vector))
-    return max(1, per_thread * min(torch.get_num_threads(), 8))
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it reuses smaller ones instead of faulting in new pages for each."""
-    torch.empty(2**25 - 2**14, dtype=torch.uint8)

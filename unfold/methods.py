@@ -8,13 +8,13 @@ from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
-from unfold.layers.crossovers import named_crossover
 from unfold.layers.exact_sbl import ClassicalSbl, EmStep, MacKayStep
 from unfold.layers.ista import Ista, LassoThreshold
 from unfold.layers.lmmse import Lmmse
 from unfold.layers.omp import Omp
+from unfold.layers.parts.crossovers import named_crossover
+from unfold.layers.parts.schedules import Schedule
 from unfold.layers.save_sbl import SaveSbl
-from unfold.layers.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
 from unfold.layers.uamp_sbl import UampSbl
 from unfold.layers.vamp import Vamp

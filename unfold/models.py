@@ -12,20 +12,20 @@ from unfold.errors import require, require_choice, require_option
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
 from unfold.layers.base import Layer
-from unfold.layers.crossovers import named_crossover
 from unfold.layers.exact_sbl import ExactSbl, LearnedStep
 from unfold.layers.ista import Ista
-from unfold.layers.m_step import Neighbours, PowerLaw, PowerLawGains, Profile
-from unfold.layers.schedules import Schedule
+from unfold.layers.parts.crossovers import named_crossover
+from unfold.layers.parts.m_step import Neighbours, PowerLaw, PowerLawGains, Profile
+from unfold.layers.parts.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
-from unfold.layers.slots import Delta, LearnedGains, Ridge
+from unfold.layers.slots import Delta, LearnedGains, Ridge, Slot
 from unfold.layers.vamp import Vamp
 from unfold.layers.vamp_sbl import VampSbl
 from unfold.layers.vampire import Vampire
 from unfold.priors import Prior, bernoulli_gaussian
 
 
-class Setting(NamedTuple):
+class Facts(NamedTuple):
     """What a model may know of its problem."""
 
     M: int
@@ -46,19 +46,19 @@ class Setting(NamedTuple):
     trained_on: str = ""  # a digest of each of the others, to know them in another file
 
     @classmethod
-    def plain(cls, M: int, N: int, fixed_matrix: bool) -> "Setting":
+    def plain(cls, M: int, N: int, fixed_matrix: bool) -> "Facts":
         """Real data of this size, of which nothing else is known."""
         return cls(M, N, False, fixed_matrix, M**-0.5, bernoulli_gaussian(0.1), None, (N,), False, (N,), 1, 0.0)
 
 
-def _delta(setting: Setting, wanted: bool, rows: int, columns: int, normalised: bool = True) -> Delta | None:
-    unit = 1 / math.sqrt(setting.M) if normalised else setting.entry
-    return Delta(rows, columns, setting.is_complex, unit) if wanted and setting.fixed_matrix else None
+def _delta(facts: Facts, wanted: bool, rows: int, columns: int, normalised: bool = True) -> Delta | None:
+    unit = 1 / math.sqrt(facts.M) if normalised else facts.entry
+    return Delta(rows, columns, facts.is_complex, unit) if wanted and facts.fixed_matrix else None
 
 
-def _matrices(setting: Setting, learn_A: bool, learn_B: bool, normalised: bool = True) -> dict[str, Any]:
-    M, N = setting.M, setting.N
-    return {"A": _delta(setting, learn_A, M, N, normalised), "B": _delta(setting, learn_B, N, M, normalised)}
+def _matrices(facts: Facts, learn_A: bool, learn_B: bool, normalised: bool = True) -> dict[str, Any]:
+    M, N = facts.M, facts.N
+    return {"A": _delta(facts, learn_A, M, N, normalised), "B": _delta(facts, learn_B, N, M, normalised)}
 
 
 def _ridge(ridge: float) -> Ridge:
@@ -66,51 +66,51 @@ def _ridge(ridge: float) -> Ridge:
     return Ridge(ridge)
 
 
-def _m_step(setting: Setting, neighbours: int, profile: bool) -> PowerLaw:
-    structure: list[nn.Module] = [Profile(setting.N)] if profile else []
+def _m_step(facts: Facts, neighbours: int, profile: bool) -> PowerLaw:
+    structure: list[nn.Module] = [Profile(facts.N)] if profile else []
     if neighbours:
-        require(len(setting.grid) <= 2, f"model.neighbours needs a 1-D or 2-D grid, not {setting.grid}")
-        require(neighbours < min(setting.grid), f"model.neighbours={neighbours} is too wide for a {setting.grid} grid")
-        structure.append(Neighbours(setting.grid, setting.wraps, neighbours))
+        require(len(facts.grid) <= 2, f"model.neighbours needs a 1-D or 2-D grid, not {facts.grid}")
+        require(neighbours < min(facts.grid), f"model.neighbours={neighbours} is too wide for a {facts.grid} grid")
+        structure.append(Neighbours(facts.grid, facts.wraps, neighbours))
     if not structure:
         return PowerLaw()
-    degrees = setting.snapshots * (2 if setting.is_complex else 1)
+    degrees = facts.snapshots * (2 if facts.is_complex else 1)
     gentle = PowerLawGains(odds_per_degree=0.1 / degrees, width=1.0, exponent=1.5 / degrees, floor=0.01)
     return PowerLaw(gentle, tuple(structure))
 
 
-def lamp_sbl(setting: Setting, learn_A: bool, learn_B: bool, ridge: float, neighbours: int, profile: bool) -> Layer:
-    update, matrices = PowerLawUpdate(_m_step(setting, neighbours, profile)), _matrices(setting, learn_A, learn_B)
+def lamp_sbl(facts: Facts, learn_A: bool, learn_B: bool, ridge: float, neighbours: int, profile: bool) -> Layer:
+    update, matrices = PowerLawUpdate(_m_step(facts, neighbours, profile)), _matrices(facts, learn_A, learn_B)
     return AmpSbl("columns", B_start=_ridge(ridge), update=update, gains=LearnedGains, **matrices)
 
 
-def lamp_sbl_paper(setting: Setting, learn_A: bool, learn_B: bool, start: str) -> Layer:
-    return AmpSbl(start, **_matrices(setting, learn_A, learn_B, normalised=start != "paper"))
+def lamp_sbl_paper(facts: Facts, learn_A: bool, learn_B: bool, start: str) -> Layer:
+    return AmpSbl(start, **_matrices(facts, learn_A, learn_B, normalised=start != "paper"))
 
 
-def vamp_sbl(setting: Setting, hidden: int, neighbours: int, profile: bool) -> Layer:
-    return VampSbl(_m_step(setting, neighbours, profile), hidden)
+def vamp_sbl(facts: Facts, hidden: int, neighbours: int, profile: bool) -> Layer:
+    return VampSbl(_m_step(facts, neighbours, profile), hidden)
 
 
-def exact_sbl(setting: Setting, hidden: int, start: str = "whitened") -> Layer:
+def exact_sbl(facts: Facts, hidden: int, start: str = "whitened") -> Layer:
     return ExactSbl(LearnedStep(hidden), start)
 
 
-def _site_slots(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:
+def _site_slots(facts: Facts, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:
     return {
-        "crossover": named_crossover(crossover, setting.prior, setting.is_complex),
+        "crossover": named_crossover(crossover, facts.prior, facts.is_complex),
         "gains": LearnedGains,
-        "count": setting.non_zeros if count else None,
-        **_matrices(setting, learn_A, learn_B, normalised=False),
+        "count": facts.non_zeros if count else None,
+        **_matrices(facts, learn_A, learn_B, normalised=False),
     }
 
 
-def vampire(setting: Setting, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> Layer:
-    return Vampire(**_site_slots(setting, learn_A, learn_B, crossover, count))
+def vampire(facts: Facts, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> Layer:
+    return Vampire(**_site_slots(facts, learn_A, learn_B, crossover, count))
 
 
 def seq_vampire(
-    setting: Setting,
+    facts: Facts,
     learn_A: bool,
     learn_B: bool,
     crossover: str,
@@ -119,24 +119,24 @@ def seq_vampire(
     subset: int | None,
     choice: str,
 ) -> Layer:
-    slots = _site_slots(setting, learn_A, learn_B, crossover, count)
+    slots = _site_slots(facts, learn_A, learn_B, crossover, count)
     return SequentialVampire(schedule=Schedule(schedule, subset, choice), refresh=True, **slots)
 
 
-def lvamp(setting: Setting) -> Layer:
-    return Vamp(setting.prior, gains=LearnedGains)
+def lvamp(facts: Facts) -> Layer:
+    return Vamp(facts.prior, gains=LearnedGains)
 
 
-def lamp(setting: Setting, ridge: float) -> Layer:
-    return Amp(setting.prior, _delta(setting, True, setting.N, setting.M), _ridge(ridge), LearnedGains)
+def lamp(facts: Facts, ridge: float) -> Layer:
+    return Amp(facts.prior, _delta(facts, True, facts.N, facts.M), _ridge(ridge), LearnedGains)
 
 
-def lista(setting: Setting, ridge: float) -> Layer:
-    B, S = _delta(setting, True, setting.N, setting.M), _delta(setting, True, setting.N, setting.N)
+def lista(facts: Facts, ridge: float) -> Layer:
+    B, S = _delta(facts, True, facts.N, facts.M), _delta(facts, True, facts.N, facts.N)
     return Ista(B=B, B_start=_ridge(ridge), S=S, gains=LearnedGains)
 
 
-def alista(setting: Setting, position: int, trusted_step: float, trusted_max: float) -> Layer:
+def alista(facts: Facts, position: int, trusted_step: float, trusted_max: float) -> Layer:
     trusted = min(trusted_step * (position + 1), trusted_max, 1.0)
     return Ista(trusted=trusted, B_start=Ridge(1e-6).requires_grad_(False), gains=LearnedGains)
 
@@ -166,7 +166,7 @@ def baselines(model: dict[str, Any]) -> tuple[str, ...]:
 
 
 def build_layers(
-    model: dict[str, Any], depth: int, setting: Setting, custom: Callable[[], Layer] | None = None
+    model: dict[str, Any], depth: int, facts: Facts, custom: Callable[[], Layer] | None = None
 ) -> list[Layer]:
     """The distinct layers of a network: one if it is tied. `tied_matrices` shares A_t and B_t but not the scalars."""
     options = dict(model)
@@ -175,22 +175,22 @@ def build_layers(
     with torch.random.fork_rng(devices=[]):  # a user's layer may draw its first weights from the global generator
         torch.default_generator.manual_seed(0)
         layers = [
-            custom() if custom else _build_layer(name, options, setting, position)
+            custom() if custom else _build_layer(name, options, facts, position)
             for position in range(1 if tied else depth)
         ]
     require(isinstance(layers[0], Layer), f"a model must build an unfold.Layer, not {type(layers[0]).__name__}")
     if tied_matrices:
         for layer in layers[1:]:
             for slot, module in layers[0].named_children():
-                if isinstance(module, Delta | Ridge):
+                if isinstance(module, Slot) and module.is_matrix:
                     setattr(layer, slot, module)
     return layers
 
 
-def _build_layer(name: str, options: dict[str, Any], setting: Setting, position: int) -> Layer:
+def _build_layer(name: str, options: dict[str, Any], facts: Facts, position: int) -> Layer:
     require_choice("model", name, MODELS)
     parameters = dict(inspect.signature(MODELS[name].build).parameters)
-    given = {"setting": setting, **({"position": position} if "position" in parameters else {})}
+    given = {"facts": facts, **({"position": position} if "position" in parameters else {})}
     for key, value in options.items():
         require_choice(f"option of model {name}:", key, [key for key in parameters if key not in given])
         require_option(f"model.{key}", value, parameters[key].annotation)

@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 from omegaconf import DictConfig
 
-from unfold.checkpoint import load, newest_run
 from unfold.cli.overrides import launch, problem_changes, resolved, typed_keys
-from unfold.config import EvaluateConfig
 from unfold.evaluation.run import problem_of, run
+from unfold.network.checkpoint import load, newest_run
 from unfold.problems.problem import Problem
+from unfold.settings.config import EvaluateConfig
 
 
 def main() -> None:

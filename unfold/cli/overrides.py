@@ -20,9 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
-from unfold.config import FILE_KEYS, in_plain_words
 from unfold.errors import InputError, require
-from unfold.paths import CONF
+from unfold.settings.config import FILE_KEYS, in_plain_words
+from unfold.settings.paths import CONF
 
 PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_KEYS))
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from unfold import priors
-from unfold.checkpoint import load
 from unfold.cli.failures import one_line_errors
 from unfold.errors import InputError, require
 from unfold.files import check_output, read_array, write_arrays
-from unfold.inputs import pick_device
+from unfold.machine.devices import pick_device
+from unfold.network.checkpoint import load
 from unfold.recovery.door import NAMES, recover
 
 PRIORS = {"ternary": priors.ternary, "bernoulli_gaussian": priors.bernoulli_gaussian}
@@ -64,10 +64,10 @@ def run(arguments: argparse.Namespace) -> None:
         require(
             arguments.noise_var is None and arguments.prior is None, "a checkpoint has its own prior and noise level"
         )
-        joint = network.setting.snapshots > 1
+        joint = network.facts.snapshots > 1
         require(joint or not arguments.joint, "--joint needs a network that was trained on snapshots")
         require(not arguments.intercept, "a network with its own matrix takes no --intercept")
-        y, columns = _as_rows(stored, network.setting.M, arguments.vectors)
+        y, columns = _as_rows(stored, network.facts.M, arguments.vectors)
         result = network.recover(y, arguments.iterations)
         if output.suffix.lower() not in (".npy", ".npz", ".mat"):
             result = result._replace(x=result.x.reshape(*y.shape[:-1], -1))

@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from unfold.cli.overrides import launch, resolved, typed_keys
-from unfold.config import TrainConfig, merged
+from unfold.settings.config import TrainConfig, merged
 from unfold.training.resuming import stored_config
 from unfold.training.run import run
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from unfold.algebra import energy, times, wide
+from unfold.algebra import energy, in_double, product
 from unfold.evaluation.contenders import Contender, Estimate, Knowledge, estimate_from
-from unfold.layers import gaussian
-from unfold.matrix import Matrix
+from unfold.layers.parts import gaussian
+from unfold.operators.base import Matrix
+from unfold.operators.structured import sensing
 from unfold.priors import Prior
 from unfold.problems.source import Batch, Source
 
@@ -28,15 +29,15 @@ class Oracle(Contender):
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         assert batch.x is not None
-        dictionary, y = batch.measurement.dictionary, wide(batch.measurement.y)
-        A = dictionary.behind(batch.true_A) if dictionary else batch.true_A
+        dictionary, y = batch.measurement.dictionary, in_double(batch.measurement.y)
+        A = sensing(batch.true_A, dictionary).dense()
         support = (energy(batch.x) > 0).float()
         chosen, places = support.topk(max(1, int(support.sum(-1).max())))
-        columns = wide(A.expand(len(y), -1, -1).gather(-1, places.expand(-1, A.shape[1], -1))) * chosen
+        columns = in_double(A.expand(len(y), -1, -1).gather(-1, places.expand(-1, A.shape[1], -1))) * chosen
         gram = columns.mH @ columns
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal += batch.noise_var.squeeze(1) / self.prior.active_power + 1e-13 * diagonal.real + 1 - chosen.squeeze(1)
-        values = torch.linalg.solve_ex(gram, times(columns.mH, y).mT).result.mT.to(batch.x.dtype)
+        values = torch.linalg.solve_ex(gram, product(columns.mH, y).mT).result.mT.to(batch.x.dtype)
         yield estimate_from(torch.zeros_like(batch.x).scatter(-1, places.expand_as(values), values), batch)
 
 
@@ -46,13 +47,13 @@ def state_evolution(problem: Source, iterations: int) -> list[float]:
     It is a limit for large, rotationally invariant matrices. At N = 250 and kappa = 100 it is 1.7 dB optimistic.
     """
     assert problem.true_A is not None
-    setting, prior = problem.setting, problem.setting.prior
-    squares = Matrix(wide(problem.true_A)[None]).rotation(False).Phi.row_energy().flatten()
+    facts, prior = problem.facts, problem.facts.prior
+    squares = Matrix(in_double(problem.true_A)[None]).rotation(False).Phi.row_energy().flatten()
     p_var, curve = squares.new_tensor([prior.var]), []
     for _ in range(iterations):
-        passed = (squares / (squares + setting.noise_var / p_var + 1e-300)).sum()
-        r_var = (p_var * (setting.N / passed - 1)).clamp_min(1e-14 * prior.var)
-        mmse = prior.mmse(r_var, setting.is_complex).clamp_min(1e-20 * prior.var)
+        passed = (squares / (squares + facts.noise_var / p_var + 1e-300)).sum()
+        r_var = (p_var * (facts.N / passed - 1)).clamp_min(1e-14 * prior.var)
+        mmse = prior.mmse(r_var, facts.is_complex).clamp_min(1e-20 * prior.var)
         p_var = mmse * r_var / (r_var - mmse).clamp_min(1e-300)
         curve.append(10 * (mmse / (prior.activity * prior.active_power)).log10().item())
     return curve

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from unfold.checkpoint import load
-from unfold.config import SweepConfig
 from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.layers.seq_vampire import SequentialVampire
-from unfold.limits import require_memory
+from unfold.machine.memory import require_memory
 from unfold.methods import solver
-from unfold.models import Setting
-from unfold.network import Network
-from unfold.paths import PRETRAINED
+from unfold.models import Facts
+from unfold.network.checkpoint import load
+from unfold.network.network import Network
 from unfold.problems.source import Batch, Source
 from unfold.recovery import default
+from unfold.settings.config import SweepConfig
+from unfold.settings.paths import PRETRAINED
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 HERE = "on this problem"
@@ -66,7 +66,7 @@ class Layers(Contender):
         self.label, self.network, self.depth = label, network, depth
         self.read = [layer for layer in range(1, depth + 1) if layer * stride % every == 0 or layer == depth]
         self.iterations = [layer * stride for layer in self.read]
-        M, N = network.setting.M, network.setting.N
+        M, N = network.facts.M, network.facts.N
         costs = list(accumulate(network.layer(position).multiplications(M, N) for position in range(depth)))
         self.multiplications = [costs[layer - 1] for layer in self.read]
 
@@ -79,9 +79,9 @@ class Layers(Contender):
             return problem.sparse and truth is not None and any(vars(part).get(name) == truth for part in parts)
 
         told = {
-            "prior": holds("prior", problem.setting.prior),
+            "prior": holds("prior", problem.facts.prior),
             "noise": self.network.layer(0).needs_noise_var,
-            "count": holds("count", problem.setting.non_zeros),
+            "count": holds("count", problem.facts.non_zeros),
         }
         return Knowledge(tuple(fact for fact in told if told[fact]), _training_of(self.network, problem))
 
@@ -108,7 +108,7 @@ def _training_of(network: Network, problem: Source) -> str:
     if "problem" not in network.config:
         return ""
     old, new = network.config["problem"], vars(problem.config)
-    signals = network.setting.fingerprint or old["signal"], problem.setting.fingerprint or new["signal"]
+    signals = network.facts.fingerprint or old["signal"], problem.facts.fingerprint or new["signal"]
     if signals[0] != signals[1] or (old["name"] == "mixture") != (new["name"] == "mixture"):
         return "on other signals"
     changes = [f"{key}={old[key]}" for key in vars(SweepConfig()) if old[key] != new[key]]
@@ -117,12 +117,12 @@ def _training_of(network: Network, problem: Source) -> str:
 
 def estimate_from(x: Tensor, batch: Batch) -> Estimate:
     dictionary = batch.measurement.dictionary
-    return Estimate(dictionary.synthesise(x) if dictionary else x, x)
+    return Estimate(dictionary(x) if dictionary else x, x)
 
 
 def untrained(
     method: str | Layer,
-    setting: Setting,
+    facts: Facts,
     prior_is_true: bool,
     iterations: int | None = None,
     label: str | None = None,
@@ -141,15 +141,15 @@ def untrained(
         layer, depth = load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
     else:
         if method in TOLD_THE_PRIOR and (prior_is_true or method != "vamp"):
-            options.setdefault("prior", setting.prior)
+            options.setdefault("prior", facts.prior)
         options = {key: value for key, value in options.items() if value is not None}
-        layer = solver(method, setting.is_complex, **options)
-        depth = ITERATIONS.get(method, max(1, min(setting.M, setting.N) // 2))
+        layer = solver(method, facts.is_complex, **options)
+        depth = ITERATIONS.get(method, max(1, min(facts.M, facts.N) // 2))
         if isinstance(layer, SequentialVampire):
-            depth = depth * setting.N // layer.schedule.length(setting.N)
+            depth = depth * facts.N // layer.schedule.length(facts.N)
     depth = iterations or depth
     require_memory(depth * (100 + 1000 / every), f"a report on {depth:,} iterations")  # its lists and rows, at least
-    network = Network([layer], setting, {"layers": depth, "model": {"tied": True}})
+    network = Network([layer], facts, {"layers": depth, "model": {"tied": True}})
     contender = Layers(label or str(method), network, depth, every, stride)
     contender.may_stop_early = True
     return contender

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from unfold.algebra import energy
-from unfold.dictionary import grid_angles
 from unfold.evaluation.metrics import FALSE_ALARM_RATE, SUCCESS_DB, Interval
 from unfold.evaluation.monte_carlo import Record
 from unfold.evaluation.report import Point
+from unfold.operators.dictionaries import grid_angles
 
 LABELS = {
     "nmse_db": "NMSE (dB)",
@@ -49,7 +49,7 @@ def draw_report(points: list[Point], plot: str, folder: Path) -> None:
         figures = {"figure": _by_setting(points, keys[0]) if len(keys) == 1 else _maps(points, keys)}
     if first.reference.detection is not None:
         figures["detection"] = _detection(first)
-    if first.reference.setting.separated:
+    if first.reference.facts.separated:
         figures["spectrum"] = _spectrum(first)
     for name, figure in figures.items():
         for suffix in ("pdf", "png"):
@@ -94,7 +94,7 @@ def _by_setting(points: list[Point], key: str) -> Figure:
 def _maps(points: list[Point], keys: list[str]) -> Figure:
     """One map per method over a grid of two settings."""
     figure, panels = _panels(len(points[0].records))
-    metric, N = points[0].reference.metrics[0], points[0].reference.setting.N
+    metric, N = points[0].reference.metrics[0], points[0].reference.facts.N
     keys = sorted(keys, key=lambda key: key != "m")
     across, up = (sorted({point.settings[key] for point in points}) for key in keys)
     values = np.full((len(panels), len(up), len(across)), np.nan)

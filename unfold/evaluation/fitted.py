@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, wide
-from unfold.dictionary import Dictionary
+from unfold.algebra import abs2, in_double
 from unfold.evaluation.contenders import HERE, Contender, Estimate, Knowledge
+from unfold.operators.structured import Kronecker
 from unfold.problems import seeds
 from unfold.problems.source import Batch, Source
 
@@ -25,10 +25,10 @@ class FittedLmmse(Contender):
 
     def __init__(self, problem: Source, device: torch.device) -> None:
         assert problem.A is not None
-        self.A = A = wide(problem.A).to(device)
-        examples = wide(problem.examples(EXAMPLES, device)).flatten(0, 1)
+        self.A = A = in_double(problem.A).to(device)
+        examples = in_double(problem.examples(EXAMPLES, device)).flatten(0, 1)
         validation = next(problem.batches(seeds.VALIDATION, 500, 500, device))
-        noise = torch.eye(len(A), dtype=A.dtype, device=device) * problem.setting.noise_var
+        noise = torch.eye(len(A), dtype=A.dtype, device=device) * problem.facts.noise_var
         best = torch.inf
         for mean in (0 * examples[0], examples.mean(0)):
             for cross in _cross_covariances(examples - mean, A, problem):
@@ -38,7 +38,7 @@ class FittedLmmse(Contender):
                     best, self.mean, self.gain = error, mean, gain
 
     def _apply(self, batch: Batch, mean: Tensor, gain: Tensor) -> Tensor:
-        return (mean + (wide(batch.measurement.y) - self.A @ mean) @ gain.mT).to(batch.signal.dtype)
+        return (mean + (in_double(batch.measurement.y) - self.A @ mean) @ gain.mT).to(batch.signal.dtype)
 
     def knowledge(self, problem: Source) -> Knowledge:
         """Like a network, it takes the noise level from the problem that it is fitted to."""
@@ -55,12 +55,12 @@ def _cross_covariances(examples: Tensor, A: Tensor, problem: Source) -> Iterator
     for share in (0.001, 0.03, 0.1, 0.3, 1.0):
         yield (1 - share) * sample + share * diagonal
 
-    shape = problem.setting.shape
+    shape = problem.facts.shape
     bases = [problem.dictionary.to(A.device)] if problem.dictionary else []
     if len(shape) > 1:
         fibres = (examples.reshape(-1, *shape).movedim(axis + 1, 0).flatten(1) for axis in range(len(shape)))
-        bases.append(Dictionary(tuple(torch.linalg.eigh(fibre @ fibre.mH).eigenvectors for fibre in fibres)))
+        bases.append(Kronecker(tuple(torch.linalg.eigh(fibre @ fibre.mH).eigenvectors for fibre in fibres)))
     for basis in bases:
-        profile = abs2(basis.analyse(examples)).mean(0)
+        profile = abs2(basis.H(examples)).mean(0)
         profile = profile * abs2(examples).mean(0).sum() / profile.sum().clamp_min(1e-300)
-        yield basis.synthesise(profile * basis.behind(A).conj()).mT
+        yield basis(profile * basis.H(A.conj())).mT

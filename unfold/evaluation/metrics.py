@@ -8,10 +8,10 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from unfold.algebra import abs2, energy, wide
+from unfold.algebra import abs2, energy, in_double
 from unfold.errors import require, require_choice
 from unfold.evaluation.contenders import Estimate
-from unfold.models import Setting
+from unfold.models import Facts
 from unfold.problems.source import Batch, Source
 
 Z = 1.96
@@ -26,43 +26,43 @@ class Interval(NamedTuple):
     high: float
 
 
-def squared_error(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
-    error = abs2(wide(estimate.signal - batch.signal)).sum((1, 2))
-    return error.nan_to_num(math.inf, math.inf), abs2(wide(batch.signal)).sum((1, 2))
+def squared_error(estimate: Estimate, batch: Batch, facts: Facts) -> Scores:
+    error = abs2(in_double(estimate.signal - batch.signal)).sum((1, 2))
+    return error.nan_to_num(math.inf, math.inf), abs2(in_double(batch.signal)).sum((1, 2))
 
 
-def successes(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
-    error, power = squared_error(estimate, batch, setting)
+def successes(estimate: Estimate, batch: Batch, facts: Facts) -> Scores:
+    error, power = squared_error(estimate, batch, facts)
     return (error < 10 ** (SUCCESS_DB / 10) * power).double(), (power > 0).double()
 
 
-def symbol_errors(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+def symbol_errors(estimate: Estimate, batch: Batch, facts: Facts) -> Scores:
     """Each entry goes to the nearest symbol. If the number of non-zeros is known, the largest so many are those."""
     assert estimate.x is not None and batch.x is not None
     x, truth = estimate.x.nan_to_num(), batch.x
-    if setting.non_zeros is None:
-        symbols, missed = truth.new_tensor([0, *setting.prior.means]), 0
+    if facts.non_zeros is None:
+        symbols, missed = truth.new_tensor([0, *facts.prior.means]), 0
     else:
-        places = energy(x).topk(setting.non_zeros).indices.expand(-1, x.shape[1], -1)
-        x, truth, symbols = x.gather(-1, places), truth.gather(-1, places), truth.new_tensor(setting.prior.means)
+        places = energy(x).topk(facts.non_zeros).indices.expand(-1, x.shape[1], -1)
+        x, truth, symbols = x.gather(-1, places), truth.gather(-1, places), truth.new_tensor(facts.prior.means)
         missed = (batch.x != 0).sum((1, 2)) - (truth != 0).sum((1, 2))  # type: ignore[assignment]
     decided = symbols[abs2(x.unsqueeze(-1) - symbols).argmin(-1)]
     errors = ((decided != truth).sum((1, 2)) + missed).double()
     return errors, torch.full_like(errors, batch.x[0].numel())
 
 
-def exact_supports(estimate: Estimate, batch: Batch, setting: Setting) -> Scores:
+def exact_supports(estimate: Estimate, batch: Batch, facts: Facts) -> Scores:
     """Whether the K largest entries are the K true non-zeros. For separated sources, only local peaks count."""
     assert estimate.x is not None and batch.x is not None
     spectrum, support = energy(estimate.x).nan_to_num(), energy(batch.x) > 0
-    if setting.separated:
+    if facts.separated:
         spectrum = spectrum * (spectrum >= torch.nn.functional.max_pool1d(spectrum, 3, 1, 1))
     weakest_true = spectrum.masked_fill(~support, math.inf).amin((1, 2))
     exact = (weakest_true > spectrum.masked_fill(support, 0).amax((1, 2))).double()
     return exact, torch.ones_like(exact)
 
 
-RATIOS: dict[str, Callable[[Estimate, Batch, Setting], Scores]] = {
+RATIOS: dict[str, Callable[[Estimate, Batch, Facts], Scores]] = {
     "nmse_db": squared_error,
     "ser": symbol_errors,
     "success": successes,
@@ -78,7 +78,7 @@ def check_metrics(metrics: list[str], problem: Source) -> None:
         require_choice("metric", metric, [*RATIOS, MISS])
         known_support = problem.sparse or metric in ("nmse_db", "success")
         require(known_support, f"{metric} needs signals with a known support: set 'problem.metrics=[nmse_db]'")
-    require("ser" not in metrics or not any(problem.setting.prior.variances), "ser needs a discrete prior")
+    require("ser" not in metrics or not any(problem.facts.prior.variances), "ser needs a discrete prior")
 
 
 class RatioTally:
@@ -158,10 +158,10 @@ class DetectionTally:
     def __init__(self, iterations: int) -> None:
         self.counts = torch.zeros(iterations, 2, self.BINS, dtype=torch.float64)
 
-    def add(self, index: int, estimate: Estimate, batch: Batch, setting: Setting) -> None:
+    def add(self, index: int, estimate: Estimate, batch: Batch, facts: Facts) -> None:
         assert estimate.x is not None and batch.x is not None
         low, high = self.DECADES
-        level = (energy(estimate.x) / setting.prior.active_power).log10().nan_to_num(low)
+        level = (energy(estimate.x) / facts.prior.active_power).log10().nan_to_num(low)
         bins = ((level - low) / (high - low) * self.BINS).clamp(0, self.BINS - 1).long()
         places = (bins + self.BINS * (energy(batch.x) > 0)).flatten()
         self.counts[index] += torch.bincount(places, minlength=2 * self.BINS).view(2, -1).cpu()

@@ -9,8 +9,7 @@ from tqdm import tqdm
 
 from unfold.evaluation.contenders import Contender
 from unfold.evaluation.metrics import HIGHER_IS_BETTER, MISS, RATIOS, DetectionTally, Interval, RatioTally, Scores
-from unfold.inputs import chunk_size
-from unfold.limits import available_memory, require_memory
+from unfold.machine.memory import available_memory, chunk_size, require_memory
 from unfold.problems.source import Batch, Source
 
 DIVERGED = 100  # times the signals' mean energy, as a squared error
@@ -21,7 +20,7 @@ class Record:
     """What is known of one contender, at each of its iterations."""
 
     def __init__(self, contender: Contender, problem: Source) -> None:
-        self.contender, self.setting, self.metrics = contender, problem.setting, problem.config.metrics
+        self.contender, self.facts, self.metrics = contender, problem.facts, problem.config.metrics
         count = len(contender.iterations)
         self.ratios: dict[str, RatioTally] = defaultdict(RatioTally)
         self.paired: dict[tuple[str, bool], RatioTally] = defaultdict(RatioTally)  # by metric and "same iteration"
@@ -36,8 +35,8 @@ class Record:
 
     def add(self, batch: Batch, clusters: Tensor | None) -> dict[str, Scores]:
         """Run on `batch`, and return the scores of each metric as (iterations, trials)."""
-        y, N = batch.measurement.y, batch.measurement.matrix.N
-        own_matrix = 0 if batch.measurement.matrix.shared else 6 * y.shape[-1] * N  # its copies and factors
+        y, N = batch.measurement.y, batch.measurement.operator.N
+        own_matrix = 0 if batch.measurement.operator.shared else 6 * y.shape[-1] * N  # its copies and factors
         cost = (max(self.contender.workspace(y.shape[-1], N), own_matrix) + 16 * y.shape[1] * N) * y.dtype.itemsize
         size = chunk_size(cost, y.device, f"one vector of a {y.shape[-1]}x{N} problem with {self.contender.label}")
         parts = [self._run(batch.rows(slice(first, first + size))) for first in range(0, len(y), size)]
@@ -58,9 +57,9 @@ class Record:
             elapsed += _now(batch) - started
             self.seconds[index] += elapsed
             for metric in {"nmse_db", *self.metrics} - {MISS}:
-                scores[metric].append(torch.stack(RATIOS[metric](estimate, batch, self.setting)))
+                scores[metric].append(torch.stack(RATIOS[metric](estimate, batch, self.facts)))
             if self.detection is not None:
-                self.detection.add(index, estimate, batch, self.setting)
+                self.detection.add(index, estimate, batch, self.facts)
             if index == len(self.first_estimates):
                 self.first_estimates.append(estimate.signal[0].to("cpu", copy=True))
             started = _now(batch)
@@ -127,13 +126,13 @@ def simulate(
 
 def batch_size(problem: Source, read_outs: int, trials: int, device: torch.device) -> int:
     """Vectors to draw at once. The draws depend on it, so it follows the free memory only when that is short."""
-    setting = problem.setting
-    numbers = setting.N * (16 * setting.snapshots + (0 if setting.fixed_matrix else 2 * setting.M))
+    facts = problem.facts
+    numbers = facts.N * (16 * facts.snapshots + (0 if facts.fixed_matrix else 2 * facts.M))
     size = min(2**16, 2**30 // numbers) if device.type == "cuda" else min(1000, 2**24 // numbers)
     if problem.matrix_per_batch:
         size = min(size, trials // MATRICES)
-    cost = numbers * (8 if setting.is_complex else 4) + 128 * read_outs  # the batch, and its scores
-    require_memory(cost, f"one vector of a {setting.M}x{setting.N} problem", device)
+    cost = numbers * (8 if facts.is_complex else 4) + 128 * read_outs  # the batch, and its scores
+    require_memory(cost, f"one vector of a {facts.M}x{facts.N} problem", device)
     free = available_memory(str(device))
     while size > 1 and min(size, trials) * cost > free // 2:
         size //= 2

@@ -14,7 +14,7 @@ from tabulate import tabulate
 from unfold.evaluation.metrics import RatioTally
 from unfold.evaluation.monte_carlo import Record
 from unfold.evaluation.verdicts import losses, number, who_knew_what
-from unfold.storage import atomic_write
+from unfold.files.storage import atomic_write
 
 Row = dict[str, Any]
 
@@ -162,7 +162,7 @@ def terminal_table(point: Point, target_db: float | None) -> str:
         table.append([record.contender.label, *cells, own[0]["diverged"], *costs])
     headers = ["method", *map(str, shown), "stop", *metrics, "diverged", "M mult.", "us"]
     clusters = point.reference.ratios["nmse_db"].clusters
-    kind = "held-out examples" if point.reference.setting.test_examples else "matrices"
+    kind = "held-out examples" if point.reference.facts.test_examples else "matrices"
     over = f" over {clusters:,}{' groups of' * (clusters == RatioTally.CLUSTERS)} {kind}" if clusters else ""
     where = "".join(f", {key} = {value:g}" for key, value in point.settings.items())
     return "\n".join(

@@ -11,8 +11,6 @@ import torch
 import yaml
 from tqdm import tqdm
 
-from unfold.checkpoint import CONFIG_FILE, load
-from unfold.config import EvaluateConfig, merged, problem_config
 from unfold.errors import require, require_choice
 from unfold.evaluation.bounds import Oracle, state_evolution
 from unfold.evaluation.contenders import Contender, Layers, Recover, untrained
@@ -23,16 +21,18 @@ from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
 from unfold.evaluation.suitability import as_trained, obstacle, problem_of, require_testable
 from unfold.evaluation.verdicts import CHECKPOINT
-from unfold.inputs import pick_device
-from unfold.locations import without_folders
-from unfold.machine import plain_arithmetic
+from unfold.files.storage import new_folder, require_unused
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.devices import pick_device
 from unfold.methods import METHODS
 from unfold.models import MODELS, baselines
-from unfold.network import Network
+from unfold.network.checkpoint import CONFIG_FILE, load
+from unfold.network.locations import without_folders
+from unfold.network.network import Network
 from unfold.problems import seeds
 from unfold.problems.problem import Problem
 from unfold.problems.source import Source
-from unfold.storage import new_folder, require_unused
+from unfold.settings.config import EvaluateConfig, merged, problem_config
 
 VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point is chosen
 
@@ -121,7 +121,7 @@ def _measure(
     if not problem.sparse and problem.A is not None:
         contenders.append(FittedLmmse(problem, device))
     if "oracle" in bounds:
-        contenders.append(Oracle(problem.setting.prior))
+        contenders.append(Oracle(problem.facts.prior))
     reference = int(contenders[0].label == CHECKPOINT and len(contenders) > 1)
 
     # The validation pass also warms up whatever is computed or compiled once, so that it is not timed.
@@ -130,7 +130,7 @@ def _measure(
     for record, validated in zip(records, validation):
         if record.contender.may_stop_early:
             record.stop = validated.best()
-    if problem.setting.test_examples:  # the other examples show how badly one can fail; they only widen the interval
+    if problem.facts.test_examples:  # the other examples show how badly one can fail; they only widen the interval
         training = simulate(problem, contenders, seeds.CALIBRATION, min(config.trials, VALIDATION_SIZE), device)
         for splits in zip(records, validation, training):
             errors = [record.ratios["nmse_db"] for record in splits]
@@ -142,13 +142,13 @@ def _measure(
 
 def _bounds(config: EvaluateConfig, problem: Source) -> list[str]:
     """The bounds asked for, or by default those that hold for this problem."""
-    setting = problem.setting
+    facts = problem.facts
     possible = ["oracle"] if problem.sparse and isinstance(problem, Problem) else []
-    plain = setting.snapshots == 1 and problem.dictionary is None and problem.config.power_profile == 1
+    plain = facts.snapshots == 1 and problem.dictionary is None and problem.config.power_profile == 1
     if possible and plain and problem.true_A is not None and problem.config.matrix != "steering":
         possible.append("state_evolution")
     if config.bounds is None:
-        return possible if all(setting.prior.variances) else []
+        return possible if all(facts.prior.variances) else []
     for bound in config.bounds:
         require_choice("bound", bound, ("oracle", "state_evolution"))
         require(bound in possible, f"{bound} is not defined for this problem")
@@ -217,7 +217,7 @@ def _contender(
         require(not options, f"{method} takes no options here, but got {', '.join(options)}")
         return Recover(label, method)
     options = {"iterations": config.iterations, "every": config.every} | options
-    contender = untrained(method, problem.setting, problem.sparse, label=label, **options)
+    contender = untrained(method, problem.facts, problem.sparse, label=label, **options)
     contender.network.to(device)
     return contender
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from unfold.errors import InputError, require
 from unfold.files.variables import Variable, pick, require_unnamed
-from unfold.limits import require_memory
+from unfold.machine.memory import require_memory
 
 NUMBERS = "biufc"  # NumPy's kinds
 

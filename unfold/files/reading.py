@@ -13,7 +13,7 @@ from unfold.errors import InputError, require
 from unfold.files.binary import read_hdf5, read_npy, read_npz, read_torch
 from unfold.files.matlab import read_mat
 from unfold.files.text import DELIMITERS, read_text, read_workbook
-from unfold.limits import require_memory
+from unfold.machine.memory import require_memory
 
 # Each takes a path and a name, and returns the array as it is stored, dense or sparse.
 READERS: dict[str, Callable[[Path, str | None], Any]] = {

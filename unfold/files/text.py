@@ -12,7 +12,7 @@ import numpy as np
 from unfold.errors import InputError, require
 from unfold.files.octave import OCTAVE, read_octave
 from unfold.files.table import CELL, numbers_of
-from unfold.limits import require_memory
+from unfold.machine.memory import require_memory
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}  # for writing; reading goes by the content
 _DIGITS = re.compile(r" *[-+(]?\d")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unfold.errors import require
-from unfold.limits import require_memory
+from unfold.machine.memory import require_memory
 
 _LISTED = 12  # names in a message
 

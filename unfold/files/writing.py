@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from unfold.errors import InputError, require
+from unfold.files.storage import atomic_write
 from unfold.files.text import DELIMITERS, write_text
-from unfold.storage import atomic_write
 
 SUFFIXES = (".npy", ".npz", ".mat", *DELIMITERS)
 _MAT_V5_BYTES = 2**31  # MATLAB's limit for one variable

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from unfold.algebra import norm2, scaled, times, total
+from unfold.algebra import squared_norm, total
 from unfold.layers.base import Layer
+from unfold.layers.parts.threshold import soft_divergence, soft_threshold
 from unfold.layers.slots import Adjoint, Gains, Scalar
-from unfold.layers.threshold import soft_divergence, soft_threshold
 from unfold.measurement import Measurement
 from unfold.priors import Prior
 
@@ -46,21 +46,21 @@ class Amp(Layer):
     def prepare(self, measurement: Measurement) -> Measurement:
         if self.prior is None:
             return measurement.normalised()
-        return measurement._replace(matrix=measurement.matrix.normalised(False))
+        return measurement._replace(operator=measurement.operator.normalised(False))
 
     def init(self, measurement: Measurement) -> AmpState:
         return AmpState(measurement.zeros(), 0 * measurement.y)
 
     def forward(self, state: AmpState, measurement: Measurement) -> AmpState:
-        matrix, gains = measurement.matrix, self.gains()
-        v = measurement.residual(state.x).add_(state.onsager)
-        r = times(self.B(self.B_start(matrix)), scaled(gains.step, v)).add_(state.x)
-        r_var = gains.temperature * norm2(v) / matrix.M + 1e-20
+        A, gains = measurement.operator, self.gains()
+        v = measurement.y - A(state.x) + state.onsager
+        r = state.x + self.B(self.B_start(A))(gains.step * v)
+        r_var = gains.temperature * squared_norm(v) / A.M + 1e-20
         if self.prior is None:
             threshold = MINIMAX_THRESHOLD * r_var.sqrt()
             x = soft_threshold(r, threshold)
             divergence = soft_divergence(x, threshold)
         else:
-            x, x_var, _ = self.prior.denoise(r, r_var, gains.bias, matrix.unit)
+            x, x_var, _ = self.prior.denoise(r, r_var, gains.bias, A.unit)
             x, divergence = gains.output * x, gains.output * total(x_var) / r_var
-        return AmpState(x, v * (divergence / matrix.M))
+        return AmpState(x, v * (divergence / A.M))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import norm2, scaled, times, total
+from unfold.algebra import product, squared_norm, total
 from unfold.layers.base import Layer
-from unfold.layers.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_prior_var, em_variance
+from unfold.layers.parts.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_prior_var, em_variance
 from unfold.layers.slots import Adjoint, Gains, LearnedGains, Scalar
 from unfold.measurement import Measurement
 
@@ -19,7 +19,7 @@ class AmpSblState(NamedTuple):
     onsager: Tensor | None  # v sum(eta') / M of (11); None before the first iteration
 
 
-class AmpGains(NamedTuple):
+class AmpSblGains(NamedTuple):
     step: Scalar = 1.0
     onsager: Scalar = 1.0
 
@@ -34,13 +34,13 @@ class EmUpdate(nn.Module):
     """The paper's variance recursion (message update 3) and its two hyperparameter updates."""
 
     def forward(self, r: Tensor, residual: Tensor, state: AmpSblState, measurement: Measurement) -> Update:
-        matrix = measurement.matrix
+        matrix = measurement.operator
         r_var = state.noise_var + total(state.x_var) / matrix.M
         if state.onsager is None:
             prior_var, noise_var = torch.ones_like(state.x_var), state.noise_var
         else:
             prior_var = em_prior_var(state.x, state.x_var)
-            noise_var = em_variance(norm2(residual) + times(matrix.column_energy(), state.x_var), matrix.M)
+            noise_var = em_variance(squared_norm(residual) + product(matrix.column_energy(), state.x_var), matrix.M)
         if measurement.noise_var is not None:  # only a floor: held at the true value from the start, AMP-SBL diverges
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
         gain = prior_var / (prior_var + r_var)  # (15)
@@ -60,9 +60,11 @@ class PowerLawUpdate(nn.Module):
         self.gains = LearnedGains(ErrorGains())
 
     def forward(self, r: Tensor, residual: Tensor, state: AmpSblState, measurement: Measurement) -> Update:
-        r_var = self.gains().r_var * norm2(r - state.x) / measurement.matrix.N + 1e-14
+        r_var = self.gains().r_var * squared_norm(r - state.x) / measurement.operator.N + 1e-14
         unit_power = PAPER_POWER**-0.5
-        return Update(self.m_step(r * unit_power, r_var * unit_power**2), r_var, norm2(residual) / measurement.matrix.M)
+        return Update(
+            self.m_step(r * unit_power, r_var * unit_power**2), r_var, squared_norm(residual) / measurement.operator.M
+        )
 
 
 class AmpSbl(Layer):
@@ -89,25 +91,25 @@ class AmpSbl(Layer):
         self.start = Start(start)
         self.A, self.B, self.B_start = A or nn.Identity(), B or nn.Identity(), B_start or Adjoint()
         self.update = update or EmUpdate()
-        self.gains = gains(AmpGains())
+        self.gains = gains(AmpSblGains())
 
     def prepare(self, measurement: Measurement) -> Measurement:
         return self.start(measurement)
 
     def init(self, measurement: Measurement) -> AmpSblState:
-        x_var = measurement.full(1.0) / (measurement.matrix.column_energy() + 1)
+        x_var = measurement.full(1.0) / (measurement.operator.column_energy() + 1)
         return AmpSblState(measurement.zeros(), x_var, measurement.full(1.0), None)
 
     def forward(self, state: AmpSblState, measurement: Measurement) -> AmpSblState:
-        y, matrix, gains = measurement.y, measurement.matrix, self.gains()
+        y, operator, gains = measurement.y, measurement.operator, self.gains()
         if state.onsager is None:
             residual = v = y
         else:
-            residual = y - times(self.A(matrix.A), state.x)
-            v = residual + scaled(gains.onsager, state.onsager)
-        r = times(self.B(self.B_start(matrix)), scaled(gains.step, v)).add_(state.x)
+            residual = y - self.A(operator)(state.x)
+            v = residual + gains.onsager * state.onsager
+        r = state.x + self.B(self.B_start(operator))(gains.step * v)
         (gain, slope), r_var, noise_var = self.update(r, residual, state, measurement)
-        return AmpSblState(gain * r, gain * r_var, noise_var, v * (total(slope) / matrix.M))
+        return AmpSblState(gain * r, gain * r_var, noise_var, v * (total(slope) / operator.M))
 
     def variances(self, state: AmpSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return state.x_var, state.noise_var

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unfold.algebra import norm2
+from unfold.algebra import squared_norm
 from unfold.measurement import Measurement
 
 
@@ -42,7 +42,7 @@ class Layer(nn.Module):
 
     def settled(self, before: Any, after: Any, measurement: Measurement) -> Tensor:
         """Which vectors may stop, as (batch, 1, 1)."""
-        return norm2(after.x - before.x) <= self.tolerance * norm2(after.x)
+        return squared_norm(after.x - before.x) <= self.tolerance * squared_norm(after.x)
 
     def workspace(self, M: int, N: int) -> int:
         """Numbers held per vector and snapshot while the layer runs, roughly."""

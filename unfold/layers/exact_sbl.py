@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import degrees, energy, norm2, total
-from unfold.layers import gaussian
+from unfold.algebra import energy, reals_per_entry, squared_norm, total
 from unfold.layers.base import Layer
-from unfold.layers.m_step import Start, em_prior_var, em_variance
+from unfold.layers.parts import gaussian
+from unfold.layers.parts.m_step import Start, em_prior_var, em_variance
 from unfold.layers.slots import Controller, LearnedGains, Scalar
 from unfold.measurement import Measurement
 
@@ -40,7 +40,7 @@ def posterior_var(state: ExactState) -> Tensor:
 
 
 def spare_measurements(state: ExactState, measurement: Measurement) -> Tensor:
-    return (measurement.matrix.measurements() - total(determined(state))).clamp_min(1e-3)
+    return (measurement.operator.measurements() - total(determined(state))).clamp_min(1e-3)
 
 
 class EmStep(nn.Module):
@@ -48,7 +48,7 @@ class EmStep(nn.Module):
 
     def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
         expected = fit.residual_energy + total(determined(state)) * state.noise_var
-        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.matrix.measurements())
+        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.operator.measurements())
 
 
 class MacKayStep(nn.Module):
@@ -106,7 +106,7 @@ class LearnedStep(nn.Module):
         return torch.maximum(prior_var, floor).clamp_max(1e6), noise_var.clamp(1e-12, 1e4)
 
     def features(self, state: ExactState, fit: Fit, log_misfit: Tensor, measurement: Measurement) -> list[Tensor]:
-        Phi, share, one = measurement.matrix, determined(state), torch.ones_like(fit.age)
+        Phi, share, one = measurement.operator, determined(state), torch.ones_like(fit.age)
         return [
             (state.noise_var.log() / 4 + 1).clamp_min(-3),
             (log_misfit / 2).tanh(),
@@ -116,7 +116,7 @@ class LearnedStep(nn.Module):
             (Phi.measurements() / Phi.N).log().clamp_max(1),
             2 / fit.age,
             (fit.age / 10).clamp_max(2) - 1,
-            one * (1 - degrees(state.x) ** -0.5) * 2,
+            one * (1 - reals_per_entry(state.x) ** -0.5) * 2,
             one * (measurement.noise_var is not None),
         ]
 
@@ -139,7 +139,7 @@ class ExactSbl(Layer):
 
     def init(self, measurement: Measurement) -> ExactState:
         x, measurement = measurement.zeros(), measurement.in_double()
-        prior_var = measurement.y.real.new_ones(1, 1, measurement.matrix.N)  # shared, and so is the first factor of C
+        prior_var = measurement.y.real.new_ones(1, 1, measurement.operator.N)  # shared, and so is the first factor of C
         noise_var = self.start.noise_var * prior_var[..., :1]
         if measurement.noise_var is not None:
             noise_var = measurement.known_noise_var() + 1e-12
@@ -161,7 +161,7 @@ class ExactSbl(Layer):
 
     def settled(self, before: ExactState, after: ExactState, measurement: Measurement) -> Tensor:
         """The change is small against the posterior's spread, and no variance is still growing fast."""
-        small = norm2(after.x - before.x) <= 1e-3 * total(posterior_var(after)) + 1e-13 * norm2(after.x)
+        small = squared_norm(after.x - before.x) <= 1e-3 * total(posterior_var(after)) + 1e-13 * squared_norm(after.x)
         return small & (after.prior_var <= 1.5 * before.prior_var).all(-1, keepdim=True)
 
     def workspace(self, M: int, N: int) -> int:
@@ -179,5 +179,5 @@ class ClassicalSbl(ExactSbl):
         if before.fit is None:
             return torch.zeros_like(after.x[:, :1, :1], dtype=torch.bool)
         spread = total(posterior_var(after))
-        steady = total(posterior_var(before)) - spread <= torch.minimum(0.1 * spread, 0.01 * norm2(after.x))
+        steady = total(posterior_var(before)) - spread <= torch.minimum(0.1 * spread, 0.01 * squared_norm(after.x))
         return steady & super().settled(before, after, measurement)

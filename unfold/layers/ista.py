@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, nonzero, norm2, scaled, times
+from unfold.algebra import energy, or_one, squared_norm
 from unfold.errors import require
 from unfold.layers.base import Layer
-from unfold.layers.m_step import PAPER_POWER
+from unfold.layers.parts.m_step import PAPER_POWER
+from unfold.layers.parts.threshold import soft_threshold
 from unfold.layers.slots import Gains, Scalar
-from unfold.layers.threshold import soft_threshold
-from unfold.matrix import Matrix
 from unfold.measurement import Measurement
+from unfold.operators.base import Matrix, Operator, once
 
 LEAST_PENALTY = 1e-4  # by default, in multiples of a typical non-zero: FISTA can still reach that minimum
 
@@ -32,8 +32,13 @@ class IstaGains(NamedTuple):
 class Gradient(nn.Module):
     """B = A^H / ||A||_2^2, the longest step that is sure to descend."""
 
-    def forward(self, matrix: Matrix) -> Tensor:
-        return matrix.adjoint() / matrix.largest_square()
+    def forward(self, A: Operator) -> Operator:
+        return _descent(A)
+
+
+@once
+def _descent(A: Operator) -> Operator:
+    return Matrix(A.H.dense() / A.largest_square())
 
 
 class LassoThreshold(nn.Module):
@@ -51,9 +56,11 @@ class LassoThreshold(nn.Module):
     def forward(self, measurement: Measurement) -> Tensor:
         if self.penalty is None:
             penalty = 1.2 * measurement.known_noise_var().sqrt()
-            return penalty.clamp_min(LEAST_PENALTY) / measurement.matrix.largest_square()
-        assert measurement.unit is not None and measurement.matrix.unit is not None
-        return self.penalty / nonzero(measurement.unit) / measurement.matrix.unit / measurement.matrix.largest_square()
+            return penalty.clamp_min(LEAST_PENALTY) / measurement.operator.largest_square()
+        assert measurement.unit is not None and measurement.operator.unit is not None
+        return (
+            self.penalty / or_one(measurement.unit) / measurement.operator.unit / measurement.operator.largest_square()
+        )
 
 
 class Ista(Layer):
@@ -91,12 +98,12 @@ class Ista(Layer):
         return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0), threshold)
 
     def forward(self, state: IstaState, measurement: Measurement) -> IstaState:
-        matrix, gains, z = measurement.matrix, self.gains(), state.lookahead
-        r = times(self.B(self.B_start(matrix)), scaled(gains.step, measurement.residual(z))).add_(z)
+        A, gains, z = measurement.operator, self.gains(), state.lookahead
+        r = z + self.B(self.B_start(A))(gains.step * (measurement.y - A(z)))
         if self.S is not None:
-            r = r + times(self.S(z.new_zeros(1, 1, 1)), z)
-        x = soft_threshold(r, scaled(gains.threshold, state.threshold))
-        if count := round(self.trusted * matrix.N):
+            r = r + self.S(Matrix(z.new_zeros(1, 1, 1)))(z)
+        x = soft_threshold(r, gains.threshold * state.threshold)
+        if count := round(self.trusted * A.N):
             size = energy(r)
             x = torch.where((size >= size.topk(count).values[..., -1:]) & (x != 0), r, x)
         if not self.momentum:
@@ -106,7 +113,7 @@ class Ista(Layer):
 
     def settled(self, before: IstaState, after: IstaState, measurement: Measurement) -> Tensor:
         """Once y is fitted, x moves by about the threshold in a step: however small that is, x is not yet sparse."""
-        still = norm2(after.x - before.lookahead) <= 1e-3 * after.threshold**2
+        still = squared_norm(after.x - before.lookahead) <= 1e-3 * after.threshold**2
         return super().settled(before, after, measurement) & (still | (after.threshold == 0))
 
     def multiplications(self, M: int, N: int) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, norm2, times, total
+from unfold.algebra import abs2, product, squared_norm, total
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
 from unfold.priors import Prior
@@ -33,17 +33,17 @@ class Lmmse(Layer):
         return LmmseState(measurement.zeros(), measurement.full(1.0))
 
     def forward(self, state: LmmseState, measurement: Measurement) -> LmmseState:
-        Phi, noise_var = measurement.matrix, measurement.known_noise_var()
+        Phi, noise_var = measurement.operator, measurement.known_noise_var()
         if self.prior is None:
-            var = ((norm2(measurement.y) - Phi.M * noise_var) / Phi.N).clamp_min(1e-6)
+            var = ((squared_norm(measurement.y) - Phi.M * noise_var) / Phi.N).clamp_min(1e-6)
         else:
             var = torch.full_like(noise_var, self.prior.var)
         d = (Phi.row_energy() > 0) / (Phi.row_energy() + noise_var / var).clamp_min(1e-30)
         if self.prior is None or not self.prior.mean:
-            x = times(Phi.adjoint(), d * measurement.y)
+            x = Phi.H(d * measurement.y)
         else:
-            x = self.prior.mean + times(Phi.adjoint(), d * (measurement.y - self.prior.mean * total(Phi.A).mT))
-        return LmmseState(x, var * (1 - times(abs2(Phi.adjoint()), d)).clamp_min(0))
+            x = self.prior.mean + Phi.H(d * (measurement.y - self.prior.mean * total(Phi.dense()).mT))
+        return LmmseState(x, var * (1 - product(abs2(Phi.H.dense()), d)).clamp_min(0))
 
     def variances(self, state: LmmseState, measurement: Measurement) -> tuple[Tensor, Tensor | None]:
         return state.x_var, measurement.noise_var

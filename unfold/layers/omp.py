@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, epsilon, norm2, times
+from unfold.algebra import energy, epsilon, squared_norm
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
 
@@ -49,13 +49,13 @@ class Omp(Layer):
         return OmpState(x, x, y, support, *empty, torch.zeros_like(done), done)
 
     def forward(self, state: OmpState, measurement: Measurement) -> OmpState:
-        matrix, (batch, snapshots, M) = measurement.matrix, measurement.y.shape
-        match = energy(times(matrix.adjoint(), state.residual))
+        matrix, (batch, snapshots, M) = measurement.operator, measurement.y.shape
+        match = energy(matrix.H(state.residual))
         best, index = match.max(-1, keepdim=True)
-        column = matrix.A.mT.expand(batch, -1, -1).gather(1, index.expand(-1, -1, M))
+        column = matrix.dense().mT.expand(batch, -1, -1).gather(1, index.expand(-1, -1, M))
         overlap = column @ state.basis.mH
         direction = column - overlap @ state.basis
-        length2 = norm2(direction)
+        length2 = squared_norm(direction)
         stuck = state.done | (length2 < 100 * epsilon(best))
         inverse_length = ~stuck * length2.clamp_min(1e-30).rsqrt()
         direction = direction * inverse_length
@@ -68,18 +68,18 @@ class Omp(Layer):
 
         size, explained = support.shape[-1], self.explained(residual, measurement)
         noise_var = 0 * best if measurement.noise_var is None else measurement.known_noise_var()
-        like_noise = best < torch.maximum(noise_var, norm2(residual) / max(M - size, 1))
-        precise = noise_var * size * norm2(recipes) <= TRUSTED_ERROR * norm2(state.x)
-        in_doubt = state.in_doubt | (like_noise & (norm2(recipe) > DEPENDENT))
+        like_noise = best < torch.maximum(noise_var, squared_norm(residual) / max(M - size, 1))
+        precise = noise_var * size * squared_norm(recipes) <= TRUSTED_ERROR * squared_norm(state.x)
+        in_doubt = state.in_doubt | (like_noise & (squared_norm(recipe) > DEPENDENT))
         in_doubt = in_doubt & ~(explained & precise & (size < M) & ~stuck)
         done = stuck | explained | (size >= min(M, matrix.N))
         basis = torch.cat([state.basis, direction], 1)
         return OmpState(torch.where(in_doubt, state.x, fit), fit, residual, support, basis, recipes, in_doubt, done)
 
     def explained(self, residual: Tensor, measurement: Measurement) -> Tensor:
-        rounding = (10 * epsilon(residual)) ** 2 * measurement.matrix.N
-        noise = 0 if measurement.noise_var is None else measurement.known_noise_var() * measurement.matrix.M
-        return norm2(residual) <= noise + rounding
+        rounding = (10 * epsilon(residual)) ** 2 * measurement.operator.N
+        noise = 0 if measurement.noise_var is None else measurement.known_noise_var() * measurement.operator.M
+        return squared_norm(residual) <= noise + rounding
 
     def settled(self, before: OmpState, after: OmpState, measurement: Measurement) -> Tensor:
         return after.done

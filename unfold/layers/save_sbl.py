@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import norm2, times
+from unfold.algebra import product, squared_norm
 from unfold.layers.base import Layer
-from unfold.layers.m_step import Start, em_prior_var, em_variance
+from unfold.layers.parts.m_step import Start, em_prior_var, em_variance
 from unfold.measurement import Measurement
 
 BLOCK = 32
@@ -35,23 +35,23 @@ class SaveSbl(Layer):
         return self.start(measurement)
 
     def init(self, measurement: Measurement) -> SaveState:
-        ones = measurement.full(1.0, measurement.matrix.N)
+        ones = measurement.full(1.0, measurement.operator.N)
         return SaveState(measurement.zeros(), ones, ones, measurement.full(1.0), measurement.y)
 
     def forward(self, state: SaveState, measurement: Measurement) -> SaveState:
-        matrix, residual = measurement.matrix, state.residual
+        matrix, residual = measurement.operator, state.residual
         ridge = state.noise_var / state.prior_var
         blocks = []
-        for A, x, block_ridge in zip(*(part.split(BLOCK, -1) for part in (matrix.A, state.x, ridge))):
+        for A, x, block_ridge in zip(*(part.split(BLOCK, -1) for part in (matrix.dense(), state.x, ridge))):
             system = (A.mT @ A.conj()).repeat(x.shape[0] // len(A), 1, 1)  # transposed, as vectors are rows
             system.diagonal(dim1=1, dim2=2).add_(block_ridge.squeeze(1))
-            gradient = times(A.mH, residual) - block_ridge * x
+            gradient = product(A.mH, residual) - block_ridge * x
             step = torch.linalg.solve_triangular(system, gradient, upper=True, left=False)
-            residual = residual - times(A, step)
+            residual = residual - product(A, step)
             blocks.append(x + step)
         x = torch.cat(blocks, -1)
         x_var = state.noise_var / (matrix.column_energy() + ridge)
-        noise_var = em_variance(norm2(residual) + times(matrix.column_energy(), x_var), matrix.M)
+        noise_var = em_variance(squared_norm(residual) + product(matrix.column_energy(), x_var), matrix.M)
         if measurement.noise_var is not None:  # only a floor: a small noise variance from the start stalls the sweeps
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
         return SaveState(x, x_var, em_prior_var(x, x_var), noise_var, residual)

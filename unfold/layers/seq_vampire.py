@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import wide
-from unfold.fast.sweep import factorise, sweep
-from unfold.layers import gaussian
-from unfold.layers.crossovers import Crossover, Sites
-from unfold.layers.schedules import Progress, Schedule, start_progress
-from unfold.layers.sweep import Linear, Rule
+from unfold.algebra import in_double
+from unfold.kernels.sweep import factorise, sweep
+from unfold.layers.parts import gaussian
+from unfold.layers.parts.crossovers import Crossover, Sites
+from unfold.layers.parts.schedules import Progress, Schedule, start_progress
+from unfold.layers.parts.sweep import Linear, Rule
 from unfold.layers.vampire import SiteLayer
 from unfold.measurement import Measurement
+from unfold.operators.base import Matrix
 from unfold.priors import Posterior
 
 
@@ -45,14 +46,14 @@ class SequentialVampire(SiteLayer):
 
     def init(self, measurement: Measurement) -> SequentialState:
         mean, var = self.first_sites(measurement)
-        progress = start_progress(measurement.y, measurement.matrix.N)
+        progress = start_progress(measurement.y, measurement.operator.N)
         active = torch.full_like(var, self.prior.activity)
-        sites = Sites(wide(mean), torch.full_like(wide(var), self.prior.var))
+        sites = Sites(in_double(mean), torch.full_like(in_double(var), self.prior.var))
         return SequentialState(measurement.zeros(), var, active, sites, progress, None)
 
     def forward(self, state: SequentialState, measurement: Measurement) -> SequentialState:
         gains, sites, linear, counters = self.gains(), state.sites, state.linear, state.progress.counters
-        A = self.A(measurement.A)
+        A = self.A(measurement.operator).dense()
         if linear is None or self.refresh:
             noise_var = self.noise_var(measurement, gains)
             linear = factorise(A, measurement.y, noise_var, sites, self.schedule.needs_variances)
@@ -61,7 +62,7 @@ class SequentialVampire(SiteLayer):
 
         shift = torch.zeros_like(state.active) + self.log_odds_shift(state.active, gains)
         before = Posterior(state.x, state.x_var, state.active)
-        B = None if self.B is None else self.B(A.mH)
+        B = None if self.B is None else self.B(Matrix(A.mH)).dense()
         posterior, sites, linear = sweep(A, B, order, Rule(self.crossover, gains, shift), before, sites, linear)
 
         if self.inner_iterations is not None:

@@ -3,20 +3,27 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import abs2, nonzero, times
+from unfold.algebra import abs2, or_one, product, total
 from unfold.machine.stamps import Stamp
-from unfold.matrix import Matrix
+from unfold.operators.base import Matrix, Operator
 
 Values = TypeVar("Values", bound=tuple)
 Scalar = Any  # a float, or a tensor that broadcasts against (batch, 1, 1)
 
 
-class Gains(nn.Module, Generic[Values]):
+class Slot(nn.Module):
+    """A learned part that says what general code must know of it."""
+
+    bound_to: Literal["matrix", "grid"] | None = None  # whether it serves only one matrix, or one layout of x
+    is_matrix = False  # `tied_matrices` shares it between layers
+
+
+class Gains(Slot, Generic[Values]):
     """A layer's scalars, held at the classical values given as a named tuple."""
 
     def __init__(self, start: Values) -> None:
@@ -90,8 +97,10 @@ class Controller(nn.Module):
         return nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer * (8 / len(bias)))
 
 
-class Delta(nn.Module):
+class Delta(Slot):
     """A learned matrix: its start plus a delta, in multiples of `unit`, the size of a typical entry."""
+
+    bound_to, is_matrix = "matrix", True
 
     def __init__(self, rows: int, columns: int, is_complex: bool, unit: float) -> None:
         super().__init__()
@@ -99,45 +108,43 @@ class Delta(nn.Module):
         # Stored as real numbers: `module.double()` and `.to(dtype)` mishandle complex parameters.
         self.delta = nn.Parameter(torch.zeros((rows, columns, 2) if is_complex else (rows, columns)))
 
-    def forward(self, start: Tensor) -> Tensor:
+    def forward(self, start: Operator) -> Operator:
         delta = torch.view_as_complex(self.delta) if self.delta.dim() == 3 else self.delta
-        return torch.add(start, delta, alpha=self.unit)
+        return Matrix(torch.add(start.dense(), delta, alpha=self.unit))
 
 
 class Adjoint(nn.Module):
     """The matched filter B = A^H."""
 
-    def forward(self, matrix: Matrix) -> Tensor:
-        return matrix.adjoint()
+    def forward(self, A: Operator) -> Operator:
+        return A.H
 
 
-class Ridge(nn.Module):
+class Ridge(Slot):
     """B = A^H (A A^H + ridge ||A||_F^2 / M I)^-1 with its rows scaled so that diag(B A) = 1. The ridge is learned.
 
     Early layers want a small ridge, which cancels interference, and late ones a large one, which passes less noise.
+    While it is frozen, A keeps its B.
     """
+
+    is_matrix = True
 
     def __init__(self, ridge: float) -> None:
         super().__init__()
         self.log_ridge = nn.Parameter(torch.tensor(math.log(ridge)))
-        self._frozen: tuple[Matrix, Stamp, Tensor] | None = None  # the last B that needed no gradient
 
-    def forward(self, matrix: Matrix) -> Tensor:
-        frozen, fixed = self._frozen, not (self.log_ridge.requires_grad or matrix.A.requires_grad)
+    def forward(self, A: Operator) -> Operator:
+        key = "ridge", id(self)
+        if self.log_ridge.requires_grad or A.dense().requires_grad:
+            if not torch.compiler.is_compiling():
+                A.derived.pop(key, None)  # a stamp would miss the steps of a CUDA graph
+            return self._compute(A)
         if torch.compiler.is_compiling():  # whoever compiles has called this just before
-            return frozen[2] if fixed and frozen is not None and frozen[0] is matrix else self._compute(matrix)
-        if not fixed:
-            self._frozen = None  # a stamp would miss the steps of a CUDA graph
-            return self._compute(matrix)
-        stamp = Stamp([self.log_ridge])
-        if frozen is None or frozen[0] is not matrix or frozen[1] != stamp:
-            self._frozen = frozen = matrix, stamp, self._compute(matrix)
-        return frozen[2]
+            return A.derived[key][1] if key in A.derived else self._compute(A)
+        return A.kept(key, Stamp([self.log_ridge]), self._compute)
 
-    def _compute(self, matrix: Matrix) -> Tensor:
-        U_adjoint, Phi = matrix.rotation(False)
-        rank = U_adjoint.shape[1]
-        mean_square = Phi.row_energy().sum(-1, keepdim=True) / matrix.M
-        inverse = 1 / (Phi.row_energy()[..., :rank] + self.log_ridge.exp() * mean_square)
-        Phi_adjoint = Phi.adjoint()[..., :rank]
-        return (Phi_adjoint * inverse / nonzero(times(abs2(Phi_adjoint), inverse).mT)) @ U_adjoint
+    def _compute(self, A: Operator) -> Operator:
+        U, Phi = A.rotation(False)
+        squares, V = Phi.row_energy()[..., : U.N], Phi.H.dense()[..., : U.N]
+        inverse = 1 / (squares + self.log_ridge.exp() * total(squares) / A.M)
+        return Matrix((V * inverse / or_one(product(abs2(V), inverse).mT)) @ U.H.dense())

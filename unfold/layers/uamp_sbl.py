@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, mean, times, total
+from unfold.algebra import energy, mean, product, total
 from unfold.layers.base import Layer
-from unfold.layers.m_step import Start
+from unfold.layers.parts.m_step import Start
 from unfold.measurement import Measurement
 
 
@@ -33,23 +33,23 @@ class UampSbl(Layer):
         return self.start(measurement).rotated(trust_null_space=True)
 
     def init(self, measurement: Measurement) -> UampState:
-        one, ones = measurement.full(1.0), measurement.full(1.0, measurement.matrix.N)
+        one, ones = measurement.full(1.0), measurement.full(1.0, measurement.operator.N)
         return UampState(measurement.zeros(), one, torch.zeros_like(measurement.y), ones, one, 1e-3 * one)
 
     def forward(self, state: UampState, measurement: Measurement) -> UampState:
-        Phi, noise_var = measurement.matrix, state.noise_var
+        Phi, noise_var = measurement.operator, state.noise_var
         p_var = state.mean_x_var * Phi.row_energy()
         gap = torch.addcmul(measurement.residual(state.x), p_var, state.s)  # y - p
         share = noise_var / (p_var + noise_var)
-        noise_var = total(Phi.row_weight * share * (share * energy(gap) + p_var)) / Phi.measurements() + 1e-15
+        noise_var = total(Phi.row_weight() * share * (share * energy(gap) + p_var)) / Phi.measurements() + 1e-15
         if measurement.noise_var is not None:  # only a floor: a small noise variance from the start slows it
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
 
         s_precision = 1 / (p_var + noise_var)
         s = s_precision * gap
-        r_var = Phi.N / times(Phi.row_energy(), s_precision)
+        r_var = Phi.N / product(Phi.row_energy(), s_precision)
         gain = 1 / (1 + r_var * state.prior_precision)
-        x = gain * (state.x + times(Phi.adjoint(), r_var * s))
+        x = gain * (state.x + Phi.H(r_var * s))
         mean_x_var = r_var * mean(gain) + 1e-18
 
         prior_precision = (2 * state.shape + 1) / (energy(x) + mean_x_var)

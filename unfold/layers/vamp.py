@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, mean, nonzero, norm2, total
+from unfold.algebra import energy, mean, or_one, squared_norm, total
 from unfold.errors import require
-from unfold.layers import gaussian, rotated
 from unfold.layers.base import Layer
+from unfold.layers.parts import gaussian, rotated
 from unfold.layers.slots import Gains, Scalar
 from unfold.measurement import Measurement
 from unfold.priors import Prior, bernoulli_gaussian
@@ -58,15 +58,15 @@ class Vamp(Layer):
     def prepare(self, measurement: Measurement) -> Measurement:
         if self.prior is None:
             return measurement.whitened() if self.normalise else measurement.normalised().rotated()
-        measurement = measurement._replace(matrix=measurement.matrix.normalised(self.normalise))
+        measurement = measurement._replace(operator=measurement.operator.normalised(self.normalise))
         return gaussian.shortened(measurement) if self.skips_svd(measurement) else measurement.rotated()
 
     def skips_svd(self, measurement: Measurement) -> bool:
         """A GPU takes a batch's SVDs one by one, but its Cholesky factors at once. Tuning by EM needs the SVD."""
-        return self.prior is not None and measurement.y.is_cuda and not measurement.matrix.shared
+        return self.prior is not None and measurement.y.is_cuda and not measurement.operator.shared
 
     def init(self, measurement: Measurement) -> VampState:
-        matrix, p, p_var = measurement.matrix, measurement.zeros(), measurement.full(1.0)
+        matrix, p, p_var = measurement.operator, measurement.zeros(), measurement.full(1.0)
         if self.prior is not None and matrix.unit is not None:
             p, p_var = p + self.prior.mean * matrix.unit, p_var * self.prior.var * mean(matrix.unit**2)
         noise_var = 0.01 * mean(matrix.row_energy()) if measurement.noise_var is None else measurement.known_noise_var()
@@ -74,12 +74,12 @@ class Vamp(Layer):
         return VampState(p, p_var, p, p_var, noise_var, measurement.full(0.3), p_var / 0.3, None, None)
 
     def forward(self, state: VampState, measurement: Measurement) -> VampState:
-        gains, Phi = self.gains(), measurement.matrix
+        gains, Phi = self.gains(), measurement.operator
         p, p_var, noise_var = state.p, state.p_var, state.noise_var
         if state.r is not None and state.r_var is not None:
             share = (mean(state.x_var) / state.r_var).clamp_min(1e-6)
             step = self.step * (share < 1).to(share.dtype)  # a precision that is not positive keeps the old message
-            share = share / nonzero(1 - share)
+            share = share / or_one(1 - share)
             p = torch.lerp(p, torch.lerp(state.x, state.r, -share.to(p.dtype)), step.to(p.dtype))
             p_var = torch.lerp(p_var, (gains.var * state.r_var * share).clamp_min(1e-30), step)
         residual = measurement.residual(p)
@@ -87,9 +87,9 @@ class Vamp(Layer):
             for _ in range(3):
                 share = noise_var / (p_var * Phi.row_energy() + noise_var)
                 expected = share**2 * energy(residual) + share * p_var * Phi.row_energy()
-                noise_var = total(Phi.row_weight * expected) / Phi.measurements() + 1e-14
+                noise_var = total(Phi.row_weight() * expected) / Phi.measurements() + 1e-14
         if self.skips_svd(measurement):
-            q, s = gaussian.project(Phi.A, p_var, gains.noise * noise_var, residual)
+            q, s = gaussian.project(Phi.dense(), p_var, gains.noise * noise_var, residual)
             r, r_var = p + q / mean(s), gaussian.cavity_var(1 / mean(s), p_var)
         else:
             r, r_var = rotated.lmmse(p, p_var, gains.noise * noise_var, residual, Phi)
@@ -101,8 +101,8 @@ class Vamp(Layer):
             for _ in range(5):
                 x, x_var, active = EVEN_ODDS.denoise(r, r_var, activity.logit() + gains.bias, power.sqrt())
                 activity = mean(active).clamp(0.5 / Phi.N, 1 - 1e-4)
-                power = (norm2(x) + total(x_var)) / (activity * Phi.N) + 1e-14
-                r_var = (norm2(r - x) + total(x_var)) / Phi.N + 1e-14
+                power = (squared_norm(x) + total(x_var)) / (activity * Phi.N) + 1e-14
+                r_var = (squared_norm(r - x) + total(x_var)) / Phi.N + 1e-14
         return VampState(x, x_var, p, p_var, noise_var, activity, power, r, r_var)
 
     def variances(self, state: VampState, measurement: Measurement) -> tuple[Tensor, Tensor]:

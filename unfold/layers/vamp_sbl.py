@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, energy, mean, norm2, pooled, total
-from unfold.layers import rotated
+from unfold.algebra import energy, mean, pooled, reals_per_entry, squared_norm, total
 from unfold.layers.base import Layer
-from unfold.layers.m_step import PowerLaw, PowerLawGains
+from unfold.layers.parts import rotated
+from unfold.layers.parts.m_step import PowerLaw, PowerLawGains
 from unfold.layers.slots import Controller, LearnedGains, Scalar
 from unfold.measurement import Measurement
 
@@ -25,7 +25,7 @@ class Trend(NamedTuple):
     prior_misfit: Tensor
     activity: Tensor  # the mean gain
     age: Tensor  # iterations so far
-    setting: Tensor  # the features that never change
+    constants: Tensor  # the features that never change
 
 
 class VampSblState(NamedTuple):
@@ -78,7 +78,7 @@ class VampSbl(Layer):
         return measurement.whitened()
 
     def init(self, measurement: Measurement) -> VampSblState:
-        Phi, x, one = measurement.matrix, measurement.zeros(), measurement.full(1.0)
+        Phi, x, one = measurement.operator, measurement.zeros(), measurement.full(1.0)
         noise_var = 0.01 * Phi.N / Phi.rank() if measurement.noise_var is None else measurement.known_noise_var()
         trend = None
         if self.controller is not None:
@@ -86,7 +86,7 @@ class VampSbl(Layer):
         return VampSblState(x, None, one, one, one, one, 0.1 * one, x, one, one * noise_var.clamp(TINY, 1e4), trend)
 
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
-        Phi, own_offset, m_step_offset = measurement.matrix, None, None
+        Phi, own_offset, m_step_offset = measurement.operator, None, None
         if self.controller is not None:
             own_offset, m_step_offset = self.controller(self.features(state, measurement)).split(self.sizes, -1)
         gains = self.gains(own_offset)
@@ -105,9 +105,9 @@ class VampSbl(Layer):
                 noise_var = (noise_var * noise_misfit ** gains.noise_rate.clamp_max(2)).clamp(TINY, 1e4)
             if trend is not None:
                 move = move.detach() if self.gains.steadied else move  # training takes the trend as given
-                pace = norm2(move).clamp_min(1e-30).sqrt()
+                pace = squared_norm(move).clamp_min(1e-30).sqrt()
                 turn = pooled(torch.linalg.vecdot(move, trend.move).real.unsqueeze(-1)) / (pace * trend.pace + 1e-30)
-                trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age, trend.setting)
+                trend = Trend(move, pace, turn, noise_misfit, prior_misfit, trend.activity, trend.age, trend.constants)
 
         r, error_var = rotated.lmmse(p, p_var, noise_var, residual, Phi)
         r_var = (gains.temperature * error_var).clamp(TINY, 1e8)
@@ -119,7 +119,7 @@ class VampSbl(Layer):
 
     def features(self, state: VampSblState, measurement: Measurement) -> list[Tensor]:
         """What the controller sees, each of order 1."""
-        Phi, trend = measurement.matrix, state.trend
+        Phi, trend = measurement.operator, state.trend
         assert trend is not None
         return [
             (state.r_var.log() / 3 + 1).clamp_min(-4),
@@ -132,7 +132,7 @@ class VampSbl(Layer):
             (trend.prior_misfit.log() / 2).tanh(),
             2 / (1 + trend.age**2),
             (trend.age / 10).clamp_max(2.2) - 1,
-            trend.setting,
+            trend.constants,
         ]
 
     def variances(self, state: VampSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
@@ -141,7 +141,7 @@ class VampSbl(Layer):
     def nonzero(self, state: VampSblState) -> Tensor:
         """Under the Bernoulli-Gaussian prior that the M-step's gains suggest."""
         assert state.r is not None
-        r_energy, h = energy(state.r), degrees(state.r) / 2
+        r_energy, h = energy(state.r), reals_per_entry(state.r) / 2
         activity = mean(state.gain).clamp(0.1 / r_energy.shape[-1], 0.999)
         signal_to_noise = mean(state.gain * r_energy) / (activity * state.error_var)
         slope = h * signal_to_noise / (1 + signal_to_noise) / state.error_var
@@ -153,16 +153,16 @@ class VampSbl(Layer):
         if before.trend is not None and after.trend is not None:
             rate = (after.trend.pace / (before.trend.pace + 1e-30)).clamp_max(rate)
         allowed = self.tolerance * (1 - rate) ** 2 * after.divergence * after.error_var + TINY
-        return norm2(after.x - before.x) <= measurement.matrix.N * allowed
+        return squared_norm(after.x - before.x) <= measurement.operator.N * allowed
 
 
 def _setting_features(measurement: Measurement) -> Tensor:
-    Phi, rank = measurement.matrix, measurement.matrix.rank()
+    Phi, rank = measurement.operator, measurement.operator.rank()
     features = [
         (rank / Phi.N).log(),
         (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
         (rank / 100).log().clamp(-3, 1) / 2,
-        torch.full_like(rank, 2 - 2 * degrees(measurement.y) ** -0.5),
+        torch.full_like(rank, 2 - 2 * reals_per_entry(measurement.y) ** -0.5),
         torch.full_like(rank, float(measurement.noise_var is not None)),
     ]
     return torch.cat(features, -1).expand(measurement.y.shape[0], -1, -1)

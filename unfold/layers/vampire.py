@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import abs2, norm2, squared_length, times, total, wide
-from unfold.layers import gaussian
+from unfold.algebra import abs2, in_double, product, squared_length, squared_norm, total
 from unfold.layers.base import Layer
-from unfold.layers.crossovers import Crossover, SiteGains, Sites
+from unfold.layers.parts import gaussian
+from unfold.layers.parts.crossovers import Crossover, SiteGains, Sites
 from unfold.layers.slots import Gains
 from unfold.measurement import Measurement
+from unfold.operators.base import Matrix
 from unfold.priors import Posterior
 
 LEAST_NOISE = 1e-7  # of the power of y, for wide sites: beside their variance, a smaller r_var is lost in rounding
@@ -62,12 +63,12 @@ class SiteLayer(Layer):
 
     def noise_var(self, measurement: Measurement, gains: SiteGains) -> Tensor:
         noise_var = gains.noise * measurement.known_noise_var()
-        if not self.crossover.wide_sites:
+        if not self.crossover.needs_double:
             return noise_var
-        return torch.maximum(noise_var, LEAST_NOISE * norm2(measurement.y) / measurement.matrix.measurements())
+        return torch.maximum(noise_var, LEAST_NOISE * squared_norm(measurement.y) / measurement.operator.measurements())
 
     def first_sites(self, measurement: Measurement) -> Sites:
-        return Sites(measurement.zeros() + self.prior.mean, measurement.full(self.prior.var, measurement.matrix.N))
+        return Sites(measurement.zeros() + self.prior.mean, measurement.full(self.prior.var, measurement.operator.N))
 
     def log_odds_shift(self, active: Tensor, gains: SiteGains) -> Tensor | float:
         if self.count is None:
@@ -84,7 +85,7 @@ class SiteLayer(Layer):
 
     def workspace(self, M: int, N: int) -> int:
         numbers = gaussian.workspace(M, N) if self.learns_matrices else gaussian.shortened_workspace(M, N)
-        return numbers * (2 if self.crossover.wide_sites else 1)
+        return numbers * (2 if self.crossover.needs_double else 1)
 
 
 class Vampire(SiteLayer):
@@ -113,11 +114,16 @@ class Vampire(SiteLayer):
         return VampireState(*posterior, sites, r, r_var)
 
     def linear_stage(self, sites: Sites, measurement: Measurement, gains: SiteGains) -> tuple[Tensor, Tensor]:
-        A, y, noise_var = self.A(measurement.A), measurement.y, self.noise_var(measurement, gains)
-        B = None if self.B is None else self.B(A.mH)
-        if self.crossover.wide_sites:
-            A, B, noise_var, sites = wide(A), None if B is None else wide(B), wide(noise_var), Sites(*map(wide, sites))
-        residual = y - times(A, sites.mean)
+        A, y, noise_var = self.A(measurement.operator).dense(), measurement.y, self.noise_var(measurement, gains)
+        B = None if self.B is None else self.B(Matrix(A.mH)).dense()
+        if self.crossover.needs_double:
+            A, B, noise_var, sites = (
+                in_double(A),
+                None if B is None else in_double(B),
+                in_double(noise_var),
+                Sites(*map(in_double, sites)),
+            )
+        residual = y - product(A, sites.mean)
         if B is None:
             q, s = gaussian.project(A, sites.var, noise_var, residual)
             response = s = s.clamp_min(1e-30)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unfold.config import ProblemConfig, problem_config
-from unfold.dictionary import DICTIONARIES, Dictionary
 from unfold.errors import InputError, require, require_choice
 from unfold.files import read_array
 from unfold.inputs import as_tensor, require_finite
+from unfold.operators.dictionaries import DICTIONARIES
+from unfold.operators.structured import Kronecker
+from unfold.settings.config import ProblemConfig, problem_config
 
 OWN = "own"  # a stored config's `matrix`, if that was given in Python
 
@@ -57,16 +58,16 @@ def examples_from(source: Any, config: ProblemConfig, size: int | None) -> tuple
 
 def dictionary_from(
     config: ProblemConfig, shape: tuple[int, ...], own: Tensor | None, dtype: torch.dtype
-) -> Dictionary | None:
+) -> Kronecker | None:
     if own is not None:
         fits = len(own) == math.prod(shape)
         require(fits, f"the dictionary's atoms are its columns and have {len(own)} entries, but a signal is {shape}")
-        return Dictionary((own.to(dtype),))
+        return Kronecker((own.to(dtype),))
     if config.dictionary is None:
         require(config.oversampling == 1, "problem.oversampling needs a problem.dictionary")
         return None
     require_choice("problem.dictionary", config.dictionary, DICTIONARIES)
-    return Dictionary(tuple(DICTIONARIES[config.dictionary](side, config.oversampling).to(dtype) for side in shape))
+    return Kronecker(tuple(DICTIONARIES[config.dictionary](side, config.oversampling).to(dtype) for side in shape))
 
 
 def _examples_first(array: Tensor, config: ProblemConfig, size: int | None) -> Tensor:

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from unfold.config import ProblemConfig
-from unfold.dictionary import steering
 from unfold.errors import require_choice
+from unfold.operators.dictionaries import steering
+from unfold.settings.config import ProblemConfig
 
 ENSEMBLES = ("gaussian", "qpsk", "steering")
 

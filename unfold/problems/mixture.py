@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, times
-from unfold.config import ProblemConfig, problem_config
-from unfold.dictionary import dct, dft, steering
+from unfold.algebra import abs2, product
 from unfold.errors import require, require_choice
-from unfold.machine import plain_arithmetic
-from unfold.matrix import Matrix
+from unfold.machine.arithmetic import plain_arithmetic
 from unfold.measurement import Measurement
-from unfold.models import Setting
+from unfold.models import Facts
+from unfold.operators.base import Matrix
+from unfold.operators.dictionaries import dct, dft, steering
 from unfold.problems import seeds
 from unfold.problems.matrices import gaussian, with_condition_number
 from unfold.problems.source import Batch, Source
+from unfold.settings.config import ProblemConfig, problem_config
 
 GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
 
@@ -48,7 +48,7 @@ class Mixture(Source):
             drawn = key not in ("m", "n", "matrix", "metrics") and getattr(config, key) != usual
             require(not drawn, f"the mixture takes no problem.{key}: choose another problem= to set it")
         super().__init__(config, seed)
-        self.setting = Setting.plain(config.m, config.n, fixed_matrix=False)
+        self.facts = Facts.plain(config.m, config.n, fixed_matrix=False)
 
     @plain_arithmetic()
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
@@ -63,7 +63,7 @@ class Mixture(Source):
 
         groups = count // GROUP if count % GROUP == 0 else 1
         x = torch.cat([_signals(A, family, (count // groups, snapshots), rng, generator) for _ in range(groups)])
-        y = times(A[None], x)
+        y = product(A[None], x)
         snr_db = np.where(rng.random(groups) < 0.05, rng.uniform(-15, 0, groups), rng.triangular(-6, 3, 60, groups))
         snr_db = np.where(rng.random(groups) < 0.12, rng.uniform(50, 100, groups), snr_db)
         noise_var = abs2(y).reshape(groups, -1).mean(1) * torch.from_numpy(10 ** (-snr_db / 10))

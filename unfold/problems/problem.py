@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, times, wide
-from unfold.config import MATRIX_KEYS, OWN_PRIOR, OWN_SIGNALS, ProblemConfig, problem_config
-from unfold.dictionary import Dictionary
+from unfold.algebra import abs2, in_double, product
 from unfold.errors import require, require_choice
 from unfold.files import read_array
-from unfold.limits import require_memory
-from unfold.machine import plain_arithmetic
-from unfold.matrix import Matrix
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.memory import require_memory
 from unfold.measurement import Measurement
-from unfold.models import Setting
+from unfold.models import Facts
+from unfold.operators.base import Operator
+from unfold.operators.structured import Kronecker, sensing
 from unfold.priors import Prior, bernoulli_gaussian, ternary
 from unfold.problems import given, seeds, signals
 from unfold.problems.given import OWN
 from unfold.problems.matrices import draw_matrices, gaussian, with_error
 from unfold.problems.mixture import Mixture
 from unfold.problems.source import Batch, Source
+from unfold.settings.config import MATRIX_KEYS, OWN_PRIOR, OWN_SIGNALS, ProblemConfig, problem_config
 
 SIGNALS = ("bernoulli_gaussian", "ternary", "sources", "multipath")
 
@@ -78,7 +78,7 @@ class Problem(Source):
             require(changes.get("activity", prior.activity) == prior.activity, "the activity is part of your own prior")
             config.activity = prior.activity
         self.own_prior = prior
-        self._on_device: dict[torch.device, tuple[Tensor, Matrix, Dictionary | None]] = {}
+        self._on_device: dict[torch.device, tuple[Tensor, Operator, Kronecker | None]] = {}
         if signals is not None or prior is not None:
             config.signal = OWN_PRIOR if signals is None else OWN_SIGNALS
         elif config.signal_file is None:
@@ -118,9 +118,11 @@ class Problem(Source):
         self.capturable = self.signals.capturable and not (config.redraw or config.mismatch_redraw)
         self.matrix_per_batch = config.mismatch_redraw and not config.redraw
 
-        entry = 1 / math.sqrt(M) if self.A is None else abs2(wide(self._parts("cpu")[1].A)).mean().sqrt().item()
+        entry = (
+            1 / math.sqrt(M) if self.A is None else abs2(in_double(self._parts("cpu")[1].dense())).mean().sqrt().item()
+        )
         require(entry > 0, "the matrix is all zeros")
-        self.setting = Setting(
+        self.facts = Facts(
             M=M,
             N=N,
             is_complex=is_complex,
@@ -138,7 +140,7 @@ class Problem(Source):
             test_examples=self.signals.test_examples,
             trained_on=self.signals.trained_on,
         )
-        self.setting = self._calibrated()
+        self.facts = self._calibrated()
 
     def changed(self, **changes: Any) -> "Problem":
         """The same problem with other settings. It keeps its matrices unless a change is about them."""
@@ -171,51 +173,53 @@ class Problem(Source):
         elif config.mismatch and not config.mismatch_redraw:
             self.A = with_error(self.true_A, config.mismatch, seeds.generator_of(self.seed, seeds.MISMATCH))
 
-    def _parts(self, device: torch.device | str) -> tuple[Tensor, Matrix, Dictionary | None]:
+    def _parts(self, device: torch.device | str) -> tuple[Tensor, Operator, Kronecker | None]:
         """The true matrix, the solvers' matrix and the dictionary on one device."""
         device = torch.device(device)
         if device not in self._on_device:
             nothing = torch.zeros(0, 0, dtype=self.dtype)
             true_A, A = ((nothing if A is None else A).to(device)[None] for A in (self.true_A, self.A))
             dictionary = self.dictionary and self.dictionary.to(device)
-            matrix = Matrix(dictionary.behind(A) if dictionary and self.A is not None else A)
+            matrix = sensing(A, None if self.A is None else dictionary)
             self._on_device[device] = true_A, matrix, dictionary
         return self._on_device[device]
 
-    def _calibrated(self) -> Setting:
+    def _calibrated(self) -> Facts:
         """The setting with its noise variance and, for signals that have no prior, one of the right power."""
-        setting, config, prior = self.setting, self.config, self.setting.prior
+        facts, config, prior = self.facts, self.config, self.facts.prior
         if self.sparse and self.true_A is not None:
-            A = wide(self.dictionary.behind(self.true_A) if self.dictionary else self.true_A)
-            power = (prior.var * abs2(A).sum() + abs(prior.mean) ** 2 * abs2(A.sum(1)).sum()).item() / setting.M
+            A = in_double(sensing(self.true_A[None], self.dictionary).dense()[0])
+            power = (prior.var * abs2(A).sum() + abs(prior.mean) ** 2 * abs2(A.sum(1)).sum()).item() / facts.M
         elif self.sparse:
-            power = prior.activity * prior.active_power * setting.N / setting.M
+            power = prior.activity * prior.active_power * facts.N / facts.M
         else:
-            clean = [abs2(wide(batch.measurement.y)).mean() for batch in self.batches(seeds.CALIBRATION, 2000, 250)]
+            clean = [
+                abs2(in_double(batch.measurement.y)).mean() for batch in self.batches(seeds.CALIBRATION, 2000, 250)
+            ]
             power = torch.stack(clean).mean().item()
             require(power > 0, "the signals, as measured by the matrix, are all zeros")
-            variance = power / (config.activity * setting.N * setting.entry**2)
+            variance = power / (config.activity * facts.N * facts.entry**2)
             prior = self.own_prior or bernoulli_gaussian(config.activity, variance)
         noise_var = config.noise_var if config.snr_db is None else power * 10 ** (-config.snr_db / 10)
-        return setting._replace(prior=prior, noise_var=float(noise_var or 0))
+        return facts._replace(prior=prior, noise_var=float(noise_var or 0))
 
     @plain_arithmetic()
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         """Fresh signals and noise, on the generator's device."""
-        config, setting = self._sizes, self.setting
+        config, facts = self._sizes, self.facts
         true_A, matrix, dictionary = self._parts(generator.device)
         if config.redraw:
             true_A = draw_matrices(config, count, self.dtype, generator)
         if config.redraw or config.mismatch_redraw:
             A = with_error(true_A, config.mismatch, generator) if config.mismatch else true_A
-            matrix = Matrix(dictionary.behind(A) if dictionary else A)
+            matrix = sensing(A, dictionary)
 
-        shape = (count, config.snapshots, setting.N if self.sparse else config.n)
+        shape = (count, config.snapshots, facts.N if self.sparse else config.n)
         drawn, example = self.signals.draw_numbered(shape, self.dtype, generator, stream)
-        signal = dictionary.synthesise(drawn) if self.sparse and dictionary else drawn
-        y = times(true_A, signal)
-        y = torch.add(y, gaussian(tuple(y.shape), self.dtype, generator), alpha=math.sqrt(setting.noise_var))
-        noise_var = torch.full((1, 1, 1), setting.noise_var, dtype=torch.float64, device=y.device)
+        signal = dictionary(drawn) if self.sparse and dictionary else drawn
+        y = product(true_A, signal)
+        y = torch.add(y, gaussian(tuple(y.shape), self.dtype, generator), alpha=math.sqrt(facts.noise_var))
+        noise_var = torch.full((1, 1, 1), facts.noise_var, dtype=torch.float64, device=y.device)
         measurement = Measurement(y, matrix, None, dictionary)
         return Batch(measurement, signal, drawn if self.sparse else None, true_A, noise_var, example=example)
 

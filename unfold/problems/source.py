@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, rows_of, wide
-from unfold.config import ProblemConfig
-from unfold.dictionary import Dictionary
+from unfold.algebra import energy, in_double, rows_of
 from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.measurement import Measurement
-from unfold.models import Setting
+from unfold.models import Facts
+from unfold.operators.structured import Kronecker
 from unfold.problems import seeds
+from unfold.settings.config import ProblemConfig
 
 
 class Batch(NamedTuple):
@@ -41,10 +41,10 @@ class Batch(NamedTuple):
 class Source:
     """What training and evaluation need of a problem."""
 
-    setting: Setting
+    facts: Facts
     A: Tensor | None = None  # the sensing matrix that solvers are given, if there is a fixed one
     true_A: Tensor | None = None
-    dictionary: Dictionary | None = None
+    dictionary: Kronecker | None = None
     capturable = False  # whether `draw` can be replayed in a CUDA graph
     sparse = True  # whether signals are made from sparse coefficients with the setting's prior
     matrix_per_batch = False  # whether the vectors of a batch share a matrix that is drawn with them
@@ -69,5 +69,5 @@ class Source:
 
     def mean_energy(self) -> Tensor:
         """E|x_n|^2 of the training signals, with x = D^H signal."""
-        examples = wide(self.examples(2000))
-        return energy(self.dictionary.analyse(examples) if self.dictionary else examples).mean((0, 1))
+        examples = in_double(self.examples(2000))
+        return energy(self.dictionary.H(examples) if self.dictionary else examples).mean((0, 1))

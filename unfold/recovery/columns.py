@@ -9,10 +9,10 @@ entries of weak columns are judged again: they are zero, ordinary or, rarely, as
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, degrees, energy, mean, total, wide
-from unfold.matrix import Matrix, once
+from unfold.algebra import abs2, energy, in_double, mean, reals_per_entry, total
 from unfold.measurement import Measurement
-from unfold.solution import Solution
+from unfold.operators.base import Operator, once
+from unfold.solving.solution import Solution
 
 WEAK = 10.0  # times less energy than another column
 CERTAIN = 50.0  # |x|^2 / x_var
@@ -20,25 +20,25 @@ LARGE = 3.0  # on a column with w times too little energy, a non-zero is as larg
 
 
 @once
-def column_scales(Phi: Matrix) -> tuple[Tensor, Tensor]:
+def column_scales(Phi: Operator) -> tuple[Tensor, Tensor]:
     """The squares that the columns were divided by, the largest being 1, and the same with about 0 for empty ones."""
     assert Phi.unit is not None
-    scale = abs2(wide(Phi.unit) / Phi.unit.amax(-1, keepdim=True)).clamp_min(1e-100)
+    scale = abs2(in_double(Phi.unit) / Phi.unit.amax(-1, keepdim=True)).clamp_min(1e-100)
     return scale, scale.where(Phi.column_energy() > 0, 1e-100)
 
 
 @once
-def has_weak_columns(Phi: Matrix) -> Tensor:
+def has_weak_columns(Phi: Operator) -> Tensor:
     return column_scales(Phi)[1].amin(-1, keepdim=True) < 1 / WEAK
 
 
 def judge_weak_columns(solution: Solution, measurement: Measurement) -> Solution:
-    (scale, strength), uneven = column_scales(measurement.matrix), has_weak_columns(measurement.matrix)
+    (scale, strength), uneven = column_scales(measurement.operator), has_weak_columns(measurement.operator)
     if not uneven.any():
         return solution
     assert solution.x_var is not None and solution.noise_var is not None and solution.nonzero is not None
-    x, x_var, noise_var, nonzero = map(wide, (solution.x, solution.x_var, solution.noise_var, solution.nonzero))
-    h, noise_var, evidence = degrees(x) / 2, noise_var + 1e-50, energy(x) / x_var.clamp_min(1e-100)
+    x, x_var, noise_var, nonzero = map(in_double, (solution.x, solution.x_var, solution.noise_var, solution.nonzero))
+    h, noise_var, evidence = reals_per_entry(x) / 2, noise_var + 1e-50, energy(x) / x_var.clamp_min(1e-100)
     carrying, assumed, ordinary = _sizes(energy(x) * (evidence > CERTAIN), strength, noise_var)
     rarity = (LARGE * strength / carrying).clamp_max(1)
 

@@ -22,7 +22,7 @@ from unfold.recovery.search import search
 from unfold.recovery.self_test import overconfidence
 from unfold.recovery.smooth import smoothed
 from unfold.recovery.trust import better, crowded, in_doubt, lost, verdict
-from unfold.solution import Solution, Status, in_user_units, redo
+from unfold.solving.solution import Solution, Status, in_user_units, redo
 
 FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
 MISLED, BLIND = 1.25, 3.0  # their overconfidence from which the search pays, and from which they cannot be trusted
@@ -30,7 +30,7 @@ MISLED, BLIND = 1.25, 3.0  # their overconfidence from which the search pays, an
 
 def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
     """The answer in the user's units. With `iterations` there are just so many fast layers, and no second tries."""
-    matrix = measurement.matrix
+    matrix = measurement.operator
     if iterations is not None:
         whitened, blind = measurement.whitened(), overconfidence(matrix).view(-1, 1, 1) > BLIND
         return _finished(_layers(whitened, iterations).flagged(blind, Status.UNCERTAIN), whitened)
@@ -91,7 +91,7 @@ def _dense_start(solution: Solution, measurement: Measurement) -> Solution:
     That is the quiet layers' answer or, for a few independent columns, least squares. Then y may as well be all signal
     as all noise: a near tie goes to the signal, and a square matrix is told that there is no noise.
     """
-    Phi, given = measurement.matrix, measurement.noise_var
+    Phi, given = measurement.operator, measurement.noise_var
     tie = 16.0 * (solution.status == Status.UNCERTAIN)  # nats: the first chain ran out of slots
     if min(FEW, Phi.M) >= Phi.N and given is None:
         ones = torch.ones_like(solution.x[:, :1].real)

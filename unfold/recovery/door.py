@@ -8,25 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unfold.driver import iterate
 from unfold.errors import require, require_choice
-from unfold.inputs import as_batch, as_tensor, chunk_size, pick_device, require_finite, working_dtype
+from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Layer
-from unfold.layers.schedules import Schedule
-from unfold.limits import require_memory
-from unfold.machine import plain_arithmetic
-from unfold.matrix import Matrix
+from unfold.layers.parts.schedules import Schedule
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.devices import pick_device
+from unfold.machine.memory import chunk_size, require_memory
 from unfold.measurement import Measurement
 from unfold.methods import METHODS, solver
-from unfold.network import Network
+from unfold.network.network import Network
+from unfold.operators.base import Matrix, Operator
 from unfold.recovery import default
 from unfold.recovery.intercept import intercept_of, without_constant
-from unfold.result import Result, collect
-from unfold.solution import Solution, in_user_units
+from unfold.solving.driver import iterate
+from unfold.solving.result import Result, collect
+from unfold.solving.solution import Solution, in_user_units
 
 NAMES = *METHODS, "search"
 REMEMBERED_ENTRIES = 2**24  # the last matrix is kept, with its SVD, if it is no larger
-_last_matrix: Matrix | None = None
+_last_matrix: Operator | None = None
 
 
 @torch.no_grad()
@@ -67,10 +68,10 @@ def recover(
     device = y.device if device is None else pick_device(device)
 
     prior = options.get("prior")
-    is_complex = getattr(prior, "is_complex", False) or (isinstance(method, Network) and method.setting.is_complex)
+    is_complex = getattr(prior, "is_complex", False) or (isinstance(method, Network) and method.facts.is_complex)
     dtype = working_dtype(y, A, is_complex)
     if noise_var is None and isinstance(method, Network) and method.layer(0).needs_noise_var:
-        noise_var = method.setting.noise_var
+        noise_var = method.facts.noise_var
     solve, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
     require_memory(3 * M * N * dtype.itemsize, f"working with a {M}x{N} matrix", device)
     cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N) + 16 * batch.shape[1] * N) * dtype.itemsize
@@ -87,7 +88,7 @@ def recover(
         return (without_constant(some.mT).mT if intercept else some).to(device, dtype)
 
     shared = _remembered(seen_A(matrices)) if len(matrices) == 1 else None
-    require(shared is None or shared.A.any(), "every column of A is constant" if intercept else "A is all zeros")
+    require(shared is None or shared.dense().any(), "every column of A is constant" if intercept else "A is all zeros")
 
     def solve_rows(rows: slice) -> Solution:
         matrix = shared or Matrix(seen_A(_take(matrices, which_matrix, rows)))
@@ -125,9 +126,7 @@ def _choose(
         instead = "leave out --matrix, or call net.recover(y)"
         require(method.dictionary is None, f"this network has its own dictionary: {instead}")
         require(not method.bound_to_matrix, f"this network's A_t and B_t belong to its own matrix: {instead}")
-        require(
-            not method.bound_to_grid or method.setting.N == N, f"this network's M-step needs N = {method.setting.N}"
-        )
+        require(not method.bound_to_grid or method.facts.N == N, f"this network's M-step needs N = {method.facts.N}")
         iterations = method.checked_depth(iterations)
         layer_at = method.on(device).layer
     else:
@@ -169,11 +168,11 @@ def _take(matrices: Tensor, which: Tensor, rows: slice) -> Tensor:
     return matrices[rows] if len(which) == len(matrices) else matrices[which[rows].to(matrices.device)]
 
 
-def _remembered(A: Tensor) -> Matrix:
+def _remembered(A: Tensor) -> Operator:
     """The last call's matrix if this one equals it, so that its SVD is not repeated."""
     global _last_matrix
     last = _last_matrix
-    if last is not None and (last.A.dtype, last.A.device) == (A.dtype, A.device) and torch.equal(last.A, A):
+    if last is not None and (last.dtype, last.device) == (A.dtype, A.device) and torch.equal(last.dense(), A):
         return last
     if A.numel() > REMEMBERED_ENTRIES:
         return Matrix(A)

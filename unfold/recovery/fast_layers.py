@@ -5,13 +5,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from unfold.checkpoint import load
-from unfold.driver import iterate
 from unfold.layers.base import Layer
 from unfold.layers.vamp_sbl import VampSblState
 from unfold.measurement import Measurement
-from unfold.paths import PRETRAINED
-from unfold.solution import Solution
+from unfold.network.checkpoint import load
+from unfold.settings.paths import PRETRAINED
+from unfold.solving.driver import iterate
+from unfold.solving.solution import Solution
 
 QUIET_LAYERS = 16
 
@@ -47,7 +47,7 @@ class _HeldNoise(Layer):
         return self.layer.init(measurement)
 
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
-        Phi = measurement.matrix
+        Phi = measurement.operator
         return self.layer(state._replace(noise_var=measurement.full(1e-4) * Phi.N / Phi.rank()), measurement)
 
     def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, energy, total
+from unfold.algebra import energy, reals_per_entry, total
 from unfold.measurement import Measurement
 from unfold.recovery.self_test import easy_count
 from unfold.recovery.trust import better, crowded
-from unfold.solution import Solution, redo
+from unfold.solving.solution import Solution, redo
 
 STRONG = 1000.0  # |x|^2 / x_var
 LEAD = 16.0  # nats for each real number per coordinate: a settled answer does not yield to one that fits the noise
@@ -29,11 +29,11 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
 
     def in_full(solution: Solution, measurement: Measurement) -> Solution:
         (rest, unit), strong = _without_strong(solution, measurement), _strong(solution)
-        weak = peeled(solver, rest, glance, peels - 1).times(unit)
+        weak = peeled(solver, rest, glance, peels - 1).scaled(unit)
         assert weak.x_var is not None and weak.noise_var is not None and weak.nonzero is not None
         x_var, nonzero = torch.maximum(weak.x_var, strong * weak.noise_var), weak.nonzero.where(~strong, 1)
         both = weak._replace(x=solution.x * strong + weak.x, x_var=x_var, nonzero=nonzero).after(solution)
-        return better(solution, both, measurement, LEAD * degrees(both.x))
+        return better(solution, both, measurement, LEAD * reals_per_entry(both.x))
 
     solution = solver(measurement, None)
     return redo(_dominated(solution, measurement), at_a_glance, solution, measurement) if peels else solution
@@ -45,7 +45,7 @@ def _dominated(solution: Solution, measurement: Measurement) -> Tensor:
     Beside many strong entries the solvers expect more, and miss them only if they are 45 dB weaker.
     """
     assert solution.nonzero is not None and solution.noise_var is not None
-    Phi = measurement.matrix
+    Phi = measurement.operator
     noise_share = solution.noise_var * Phi.measurements() / Phi.N  # of y, at unit power
     gate = (total(solution.nonzero) < easy_count(Phi)) | ((noise_share < 3e-5) & ~crowded(solution, measurement))
     if gate.any():

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, energy, total, wide
-from unfold.fast.threads import share
-from unfold.matrix import Matrix, once
+from unfold.algebra import energy, in_double, reals_per_entry, total
+from unfold.kernels.threads import share
 from unfold.measurement import Measurement
-from unfold.solution import Solution, Status
+from unfold.operators.base import Operator, once
+from unfold.solving.solution import Solution, Status
 
 PATIENCE, MOST_ROUNDS = 8, 64  # rounds without a clear gain, and in all
 BUDGET = 2.0**36  # multiplications for one vector: some ten seconds
@@ -19,13 +19,13 @@ FIRST_RIDGE = 2.0**-7
 
 def search(measurement: Measurement, iterations: int | None = None, start: Solution | None = None) -> Solution:
     """Posterior means from so many rounds, or else until they bring no more, from `start`'s support or from none."""
-    from unfold.fast import search as kernel  # only those who need it wait for Numba
-    from unfold.fast.swept import TOTALS
+    from unfold.kernels import search as kernel  # only those who need it wait for Numba
+    from unfold.kernels.swept import TOTALS
 
-    matrix, given, y = measurement.matrix, measurement.noise_var, wide(measurement.y).cpu()
-    (Phi, gram), (batch, L, _), N, h = _on_cpu(matrix), y.shape, matrix.N, degrees(y) / 2
+    matrix, given, y = measurement.operator, measurement.noise_var, in_double(measurement.y).cpu()
+    (Phi, gram), (batch, L, _), N, h = _on_cpu(matrix), y.shape, matrix.N, reals_per_entry(y) / 2
     M = matrix.measurements().cpu().double().flatten().expand(batch)
-    y_energy = L * total(matrix.row_weight.cpu() * energy(y)).flatten()
+    y_energy = L * total(matrix.row_weight().cpu() * energy(y)).flatten()
 
     rows, floor = M, 1e-12 * y_energy + 1e-30  # what the pivots can resolve
     if given is not None:
@@ -56,7 +56,7 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     rounds, status, nats = (value.view(-1, 1, 1) for value in (rounds, cut_short * Status.UNSETTLED, nats))
     nonzero, second_moment, noise_var = moments.split(1, 1)
     x_var = (second_moment / L - energy(x)).clamp_min(0)
-    noise_var = noise_var[..., :1] if given is None else wide(given).expand(batch, 1, 1)
+    noise_var = noise_var[..., :1] if given is None else in_double(given).expand(batch, 1, 1)
     found = Solution(x, x_var, noise_var, rounds, status, nonzero.clamp_max(1), nats)
     full = (nonzero.sum((1, 2)) > 0.97 * capacity) & (capacity < N)
     found = found.flagged(full.view(-1, 1, 1), Status.UNCERTAIN)
@@ -64,9 +64,9 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
 
 
 @once
-def _on_cpu(matrix: Matrix) -> tuple[Tensor, Tensor]:
+def _on_cpu(matrix: Operator) -> tuple[Tensor, Tensor]:
     """The columns and their Gram matrix. If that would dwarf them it has no rows, and each is computed when needed."""
-    Phi = wide(matrix.A).cpu().resolve_conj().contiguous()
+    Phi = in_double(matrix.dense()).cpu().resolve_conj().contiguous()
     stored = max(4 * matrix.M, 4096 if matrix.shared else 0) >= matrix.N
     return Phi, (Phi.mH @ Phi).contiguous() if stored else Phi.new_empty(len(Phi), 0, matrix.N)
 
@@ -77,7 +77,7 @@ def _start(start: Solution | None, capacity: Tensor) -> tuple[Tensor, Tensor]:
     if start is None:
         return empty, torch.full(capacity.shape, FIRST_RIDGE, dtype=torch.float64)
     assert start.nonzero is not None and start.noise_var is not None
-    found = wide(energy(start.x) * (start.nonzero > 0.8)).cpu()
+    found = in_double(energy(start.x) * (start.nonzero > 0.8)).cpu()
     strongest = found[:, 0].topk(empty.shape[1])
     ridge = (start.noise_var.cpu() * total(found > 0) / (total(found) + 1e-30)).flatten()
     return strongest.indices.where(strongest.values > 0, empty), ridge.clamp(1e-6, 1).log2().round().exp2()

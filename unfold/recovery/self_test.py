@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from unfold.algebra import abs2, norm2, times, total
-from unfold.matrix import Matrix, once
+from unfold.algebra import abs2, squared_norm, total
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator, once
 from unfold.recovery.fast_layers import fast_layers
 
 HARMLESS_COSINE = 0.6
@@ -20,7 +20,7 @@ TRIALS = {20: 64, 50: 32}  # vectors at each SNR in dB
 
 
 @once
-def easy_count(Phi: Matrix) -> Tensor:
+def easy_count(Phi: Operator) -> Tensor:
     """A number of non-zeros that is well within reach of a rotated matrix, as (1 or batch, 1, 1).
 
     Only the strong directions count, measured against the second strongest: the first may be a mean.
@@ -32,23 +32,23 @@ def easy_count(Phi: Matrix) -> Tensor:
 
 
 @once
-def overconfidence(matrix: Matrix) -> Tensor:
+def overconfidence(matrix: Operator) -> Tensor:
     """How many times the true error exceeds the expected one, at the worse SNR, as (1 or batch,). 1 if not tested."""
     Phi = matrix.normalised(True).rotation(False).Phi
     cosines = _nearest_cosines(Phi)
     factors = cosines.new_ones(len(cosines))
     for suspect in (cosines.amax(-1) > HARMLESS_COSINE).nonzero().flatten().tolist():
-        factors[suspect] = _tested(Phi.rows(slice(suspect, suspect + 1)), cosines[suspect])
+        factors[suspect] = _tested(Phi.of_vectors(slice(suspect, suspect + 1)), cosines[suspect])
     return factors
 
 
-def _nearest_cosines(Phi: Matrix) -> Tensor:
+def _nearest_cosines(Phi: Operator) -> Tensor:
     """For each column, the largest |cosine| with another, as (1 or batch, N).
 
     The strongest direction is left out: a mean that all columns share makes them alike, but does no harm.
     """
     strongest = Phi.row_energy().argmax(-1, keepdim=True)
-    A = Phi.A * (torch.arange(Phi.M, device=Phi.A.device).view(-1, 1) != strongest)
+    A = Phi.dense() * (torch.arange(Phi.M, device=Phi.device).view(-1, 1) != strongest)
     A = A * (abs2(A).sum(1, keepdim=True) + 1e-12).rsqrt()
     largest = A.real.new_zeros(len(A), Phi.N)
     compared = torch.arange(0, Phi.N, math.ceil(Phi.N / MOST_COMPARED), device=A.device)
@@ -59,21 +59,23 @@ def _nearest_cosines(Phi: Matrix) -> Tensor:
     return largest.sqrt()
 
 
-def _tested(Phi: Matrix, cosines: Tensor) -> Tensor:
+def _tested(Phi: Operator, cosines: Tensor) -> Tensor:
     """Each test vector has a non-zero on one of the columns that are most alike, however few those are."""
     generator, device, counts = torch.Generator().manual_seed(0), cosines.device, list(TRIALS.values())
     snr_db = torch.tensor(list(TRIALS)).repeat_interleave(torch.tensor(counts)).view(-1, 1, 1).to(device)
     order = torch.rand(len(snr_db), 1, Phi.N, generator=generator).argsort().to(device)
     for turn, column in enumerate(cosines.topk(min(4, Phi.N)).indices):
         order[turn::4, 0, column] = 0
-    kind = torch.complex64 if Phi.A.is_complex() else torch.float32
-    x, noise = (torch.randn(len(order), 1, n, generator=generator, dtype=kind).to(Phi.A) for n in (Phi.N, Phi.M))
+    kind = torch.complex64 if Phi.dense().is_complex() else torch.float32
+    x, noise = (torch.randn(len(order), 1, n, generator=generator, dtype=kind).to(Phi.dense()) for n in (Phi.N, Phi.M))
     x = x * (order < easy_count(Phi))
-    noise = noise.sgn() * (norm2(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()  # a row may stand for many
+    noise = (
+        noise.sgn() * (squared_norm(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()
+    )  # a row may stand for many
 
-    measurement = Measurement(times(Phi.A, x) + noise, Phi).at_unit_power()
+    measurement = Measurement(Phi(x) + noise, Phi).at_unit_power()
     assert measurement.unit is not None
-    found = fast_layers(measurement).times(measurement.unit)
+    found = fast_layers(measurement).scaled(measurement.unit)
     assert found.x_var is not None
     true, expected = ((errors * (Phi.column_energy() > 0)).split(counts) for errors in (abs2(found.x - x), found.x_var))
     return torch.stack([one.sum() / other.sum() for one, other in zip(true, expected)]).nan_to_num(math.inf).amax()

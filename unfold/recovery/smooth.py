@@ -10,15 +10,15 @@ import math
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import degrees, energy, total
-from unfold.inputs import chunk_size
-from unfold.layers import gaussian
+from unfold.algebra import energy, reals_per_entry, total
 from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
-from unfold.matrix import Matrix
+from unfold.layers.parts import gaussian
+from unfold.machine.memory import chunk_size
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
 from unfold.recovery.columns import column_scales, has_weak_columns
 from unfold.recovery.trust import GROSS, crowded, expected_error
-from unfold.solution import Solution, Status, redo
+from unfold.solving.solution import Solution, Status, redo
 
 LARGEST = 2**32  # rank^2 N, beyond which this takes minutes per vector
 GLANCE, ITERATIONS = 5, 16
@@ -30,7 +30,7 @@ REACH = 8  # neighbours, over which their weight falls by e
 
 def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Solution:
     """Where the search was `stuck` at first, or its support is vague or crowded, the better of the two answers."""
-    Phi, chance = measurement.matrix, searched.nonzero
+    Phi, chance = measurement.operator, searched.nonzero
     assert chance is not None
     doubtful = total(chance * (1 - chance)) * (1 + has_weak_columns(Phi))  # on weak columns a mistake costs the most
     vague = doubtful > (0.05 * total(chance)).clamp_min(1)
@@ -42,7 +42,7 @@ def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Sol
 
 
 def _at_a_glance(searched: Solution, measurement: Measurement) -> Solution:
-    hopeful = _lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.matrix))
+    hopeful = _lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.operator))
     return redo(hopeful, _in_full, searched, measurement)
 
 
@@ -50,7 +50,7 @@ def _in_full(searched: Solution, measurement: Measurement) -> Solution:
     """The smooth answer where it is the likelier or, being about as likely, expects a small or the smaller error."""
     smooth = _smooth(measurement, ITERATIONS).after(searched)
     error = expected_error(smooth, measurement)
-    Phi = measurement.matrix  # if its columns are independent, a small error may only say that the noise was fitted
+    Phi = measurement.operator  # if its columns are independent, a small error may only say that the noise was fitted
     safer = error < expected_error(searched, measurement).clamp(SMALL, GROSS)
     safer &= (Phi.rank() < Phi.N) | (Phi.measurements() > Phi.N)
     smooth = smooth.flagged(OPTIMISM * error > GROSS, Status.UNCERTAIN)
@@ -65,7 +65,7 @@ def _lead(smooth: Solution, searched: Solution) -> Tensor:
 
 def _smooth(measurement: Measurement, iterations: int) -> Solution:
     """The answer to a whitened measurement, with an upper bound on -log p(y) under this prior."""
-    Phi, D = measurement.matrix, degrees(measurement.y)
+    Phi, D = measurement.operator, reals_per_entry(measurement.y)
     step = LaplaceStep(Phi)
     layer = ExactSbl(step, "whitened")
     state = layer.init(measurement)._replace(prior_var=step.scale * Phi.N / total(step.weight))
@@ -73,11 +73,11 @@ def _smooth(measurement: Measurement, iterations: int) -> Solution:
         before, state = state, layer(state, measurement)
 
     # The prior lies above a Gaussian with the variances `prior_var`, times a factor that depends only on z.
-    factor = gaussian.covariance_factor(Phi.A, state.prior_var, state.noise_var)
+    factor = gaussian.covariance_factor(Phi.dense(), state.prior_var, state.noise_var)
     log_determinants = 2 * factor.diagonal(dim1=1, dim2=2).real.log().unsqueeze(1)
     misfits, z = energy(gaussian.whiten(factor, measurement.y.mT).mT), step.relative_sizes(before)
     normaliser = math.lgamma(D) - math.lgamma(D / 2) + math.log(2) - D / 2 * math.log(2 * D)
-    nats = D / 2 * total(Phi.row_weight * (log_determinants + misfits)) + total(D / 2 * (z - z.log()) + normaliser)
+    nats = D / 2 * total(Phi.row_weight() * (log_determinants + misfits)) + total(D / 2 * (z - z.log()) + normaliser)
 
     x_var, count = posterior_var(state), torch.full_like(nats, iterations, dtype=torch.long)
     return Solution(state.x, x_var, state.noise_var.expand_as(nats), count, 0 * count, torch.ones_like(x_var), nats)
@@ -86,7 +86,7 @@ def _smooth(measurement: Measurement, iterations: int) -> Solution:
 class LaplaceStep(nn.Module):
     """prior_var = (|x|^2 + Sigma_jj) / z, for the root z of that numerator over its local mean. MacKay's noise."""
 
-    def __init__(self, Phi: Matrix) -> None:
+    def __init__(self, Phi: Operator) -> None:
         super().__init__()
         self.scale, self.weight = column_scales(Phi)  # a column that sees little of its entry says little of the mean
         self.window = (-torch.arange(-5 * REACH, 5 * REACH + 1).to(self.scale).abs() / REACH).exp().view(1, 1, -1)

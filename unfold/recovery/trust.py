@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from unfold.algebra import degrees, energy, total, wide
+from unfold.algebra import energy, in_double, reals_per_entry, total
 from unfold.measurement import Measurement
-from unfold.solution import Solution, Status, share_of_x, shares_of_x
+from unfold.solving.solution import Solution, Status, share_of_x, shares_of_x
 
 GROSS, MOST_ERROR = 0.1, 0.25  # shares of x's energy: a gross error, and the largest expected one that is `ok`
 DOUBT = 0.012  # the share of it that may hang on the support before a vector is in doubt
@@ -21,7 +21,7 @@ def expected_error(solution: Solution, measurement: Measurement) -> Tensor:
 def lost(solution: Solution, measurement: Measurement) -> Tensor:
     """Whether much of x is expected to be wrong. Of an empty column's entry, nothing could be known."""
     assert solution.x_var is not None
-    return share_of_x(solution.x_var * (measurement.matrix.column_energy() > 0), solution.x, measurement) > MOST_ERROR
+    return share_of_x(solution.x_var * (measurement.operator.column_energy() > 0), solution.x, measurement) > MOST_ERROR
 
 
 def in_doubt(solution: Solution, measurement: Measurement) -> Tensor:
@@ -36,7 +36,7 @@ def _doubts(solution: Solution) -> Tensor:
 
 def crowded(solution: Solution, measurement: Measurement) -> Tensor:
     assert solution.nonzero is not None
-    return total(solution.nonzero) > measurement.matrix.measurements() / 4
+    return total(solution.nonzero) > measurement.operator.measurements() / 4
 
 
 def verdict(solution: Solution, measurement: Measurement) -> Solution:
@@ -52,7 +52,7 @@ def verdict(solution: Solution, measurement: Measurement) -> Solution:
     oracle = share_of_x(torch.minimum(chance * solution.noise_var, solution.x_var), x, measurement)
     risky = doubt + 4 * spread > (10 * oracle).clamp_min(GROSS)
     if measurement.noise_var is None:
-        Phi = measurement.matrix
+        Phi = measurement.operator
         unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())
         trapped = (Phi.measurements() < 1.5 * Phi.N) & crowded(solution, measurement) & (doubt > GROSS / 12)
         risky = risky | unchecked | trapped
@@ -65,25 +65,25 @@ def better(first: Solution, second: Solution, measurement: Measurement, lead: fl
     An answer so dense that it would fit any y replaces only one that is crowded itself.
     """
     saved = description_length(first, measurement) - description_length(second, measurement)
-    fits_anything = total(_used(second)) > 0.8 * measurement.matrix.measurements()
+    fits_anything = total(_used(second)) > 0.8 * measurement.operator.measurements()
     return second.where((saved > lead) & (~fits_anything | crowded(first, measurement)), first)
 
 
 def description_length(solution: Solution, measurement: Measurement) -> Tensor:
     """The nats that it takes to name x's k non-zeros, give their values to within the noise, and give the residual."""
-    x_energy, used, N = wide(energy(solution.x)), _used(solution), measurement.matrix.N
-    k, residual = total(used), wide(measurement.residual_energy(solution.x))
-    M = measurement.matrix.measurements().double()
+    x_energy, used, N = in_double(energy(solution.x)), _used(solution), measurement.operator.N
+    k, residual = total(used), in_double(measurement.residual_energy(solution.x))
+    M = measurement.operator.measurements().double()
     spare = (M - k).clamp_min(1)
     noise_var = (residual / spare if measurement.noise_var is None else measurement.noise_var) + 1e-20
     values = spare * noise_var.log() + residual / noise_var + total(used * (1 + torch.log(x_energy + noise_var)))
     values = values + (M + 1).lgamma() - (spare + 1).lgamma() - k * M.log()  # log det of k random unit columns
     names = math.lgamma(N + 1) - (k + 1).lgamma() - (N - k + 1).lgamma()
-    return (names + degrees(solution.x) / 2 * values).nan_to_num(math.inf)
+    return (names + reals_per_entry(solution.x) / 2 * values).nan_to_num(math.inf)
 
 
 def _used(solution: Solution) -> Tensor:
     """How far y, not the prior, fixes each entry. For a sparse prior that is about its probability."""
     assert solution.x_var is not None
-    x_energy = wide(energy(solution.x))
+    x_energy = in_double(energy(solution.x))
     return x_energy / (x_energy + solution.x_var + 1e-100)

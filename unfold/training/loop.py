@@ -24,11 +24,11 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from unfold import checkpoint
-from unfold.config import TrainingConfig
-from unfold.network import Network
+from unfold.network import checkpoint
+from unfold.network.network import Network
 from unfold.problems import seeds
 from unfold.problems.source import Batch, Source
+from unfold.settings.config import TrainingConfig
 from unfold.training.stages import Progress, Stage, decibels, loss_of, plan, validation_errors
 from unfold.training.step import Step, layer_caller
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import yaml
 
-from unfold import checkpoint
-from unfold.config import FILE_KEYS, TrainConfig, completed, differences, merged
-from unfold.dictionary import same_dictionary
 from unfold.errors import InputError, require
-from unfold.locations import located, require_found
+from unfold.network import checkpoint
+from unfold.network.locations import located, require_found
+from unfold.operators.dictionaries import same_dictionary
+from unfold.operators.structured import Kronecker
 from unfold.priors import Prior
 from unfold.problems.source import Source
+from unfold.settings.config import FILE_KEYS, TrainConfig, completed, differences, merged
 
 MAY_CHANGE = ("device", "out", "resume", "training.devices", "training.cuda_graph", "training.compile")
 
@@ -49,11 +50,13 @@ def state_to_resume(config: TrainConfig, settings: dict[str, Any]) -> dict[str, 
 
 def require_same_data(state: dict[str, Any], problem: Source) -> None:
     """What the settings cannot tell: arrays and priors given in Python, and the contents of files."""
-    before, now = state["setting"], problem.setting
+    before, now = state["setting"], problem.facts
     same = {
         "the example signals have": before["fingerprint"] == now.fingerprint,
         "the matrix has": problem.true_A is None or torch.equal(problem.true_A, state["true_matrix"]),
-        "the dictionary has": same_dictionary(state["dictionary"], problem.dictionary and problem.dictionary.factors),
+        "the dictionary has": same_dictionary(
+            state["dictionary"] and Kronecker(state["dictionary"]), problem.dictionary
+        ),
         "the prior has": not problem.sparse or Prior(**before["prior"]) == now.prior,
     }
     for what, unchanged in same.items():

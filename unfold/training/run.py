@@ -13,8 +13,22 @@ from typing import Any
 import torch
 import yaml
 
-from unfold import checkpoint
-from unfold.config import (
+from unfold.errors import InputError, require
+from unfold.files.storage import atomic_write, new_folder, require_unused
+from unfold.layers.base import Layer
+from unfold.layers.parts.m_step import Profile
+from unfold.layers.slots import steadied_gradients
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.devices import pick_device
+from unfold.machine.memory import chunk_size, require_memory
+from unfold.models import CUSTOM, Facts, build_layers
+from unfold.network import checkpoint
+from unfold.network.locations import remember, without_folders
+from unfold.network.network import Network
+from unfold.problems import seeds
+from unfold.problems.problem import Matrices, Problem
+from unfold.problems.source import Batch, Source
+from unfold.settings.config import (
     ProblemConfig,
     TrainConfig,
     TrainingConfig,
@@ -22,20 +36,6 @@ from unfold.config import (
     preset,
     problem_config,
 )
-from unfold.errors import InputError, require
-from unfold.inputs import chunk_size, pick_device
-from unfold.layers.base import Layer
-from unfold.layers.m_step import Profile
-from unfold.layers.slots import steadied_gradients
-from unfold.limits import require_memory
-from unfold.locations import remember, without_folders
-from unfold.machine import plain_arithmetic
-from unfold.models import CUSTOM, Setting, build_layers
-from unfold.network import Network
-from unfold.problems import seeds
-from unfold.problems.problem import Matrices, Problem
-from unfold.problems.source import Batch, Source
-from unfold.storage import atomic_write, new_folder, require_unused
 from unfold.training.resuming import hint, require_same_data, state_to_resume
 from unfold.training.stages import Progress, decibels, validation_errors
 from unfold.training.summary import summarise
@@ -76,7 +76,7 @@ def require_trainable(model: Model, problem: Source, device: torch.device, optio
     """Refuse now what `train` would refuse later."""
     config, custom = _configured(model, dict(options))
     config.check()
-    _require_room(config, problem.setting, custom, device)
+    _require_room(config, problem.facts, custom, device)
 
 
 def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Callable[[], Layer] | None]:
@@ -117,7 +117,7 @@ def run(
 
     sizes = config.problem
     if problem is None and not (sizes.shape or sizes.matrix_file or sizes.signal_file or sizes.dictionary_file):
-        plain = Setting.plain(sizes.m, sizes.n, not sizes.redraw)._replace(snapshots=sizes.snapshots)
+        plain = Facts.plain(sizes.m, sizes.n, not sizes.redraw)._replace(snapshots=sizes.snapshots)
         _require_room(config, plain, custom, device)  # before drawing anything
     earlier = None
     if state:
@@ -177,28 +177,26 @@ def _devices(config: TrainConfig) -> list[torch.device]:
 
 def _validation_set(problem: Source, network: Network, count: int) -> list[Batch]:
     """Without the batches whose signals are all zero, which have no NMSE."""
-    setting, device = problem.setting, network.device
-    numbers = network.layer(0).workspace(setting.M, setting.N) + 2 * network.depth * setting.N
-    size = chunk_size(8 * setting.snapshots * numbers, device, "one validation vector")
-    require_memory(16 * count * setting.snapshots * setting.N, "the validation set", device)
+    facts, device = problem.facts, network.device
+    numbers = network.layer(0).workspace(facts.M, facts.N) + 2 * network.depth * facts.N
+    size = chunk_size(8 * facts.snapshots * numbers, device, "one validation vector")
+    require_memory(16 * count * facts.snapshots * facts.N, "the validation set", device)
     batches = [batch for batch in problem.batches(seeds.VALIDATION, count, size, device) if batch.signal.any()]
     require(batches, f"all {count} validation signals are zero: raise problem.activity or training.validation_size")
     return batches
 
 
-def _require_room(
-    config: TrainConfig, setting: Setting, custom: Callable[[], Layer] | None, device: torch.device
-) -> None:
+def _require_room(config: TrainConfig, facts: Facts, custom: Callable[[], Layer] | None, device: torch.device) -> None:
     """Refuse a run whose weights, optimiser state and activations cannot fit, without allocating any of them."""
     with torch.device("meta"):
-        sketch = build_layers(config.model, 1, setting, custom)[0]
+        sketch = build_layers(config.model, 1, facts, custom)[0]
     weights = sum(p.numel() for p in sketch.parameters() if p.requires_grad)
     require(weights, f"model {config.model['name']} has nothing to learn on this problem")
     copies = 1 if config.model["tied"] or config.model.get("tied_matrices") else config.layers
-    numbers = config.training.batch_size * setting.snapshots * sketch.workspace(setting.M, setting.N)
-    activations = (config.layers + 1) * (numbers * (8 if setting.is_complex else 4) + 4 * weights)
-    what = f"training {config.layers} layers of {setting.M}x{setting.N} on batches of {config.training.batch_size}"
-    what += f" with {setting.snapshots:,} snapshots" if setting.snapshots > 1 else ""
+    numbers = config.training.batch_size * facts.snapshots * sketch.workspace(facts.M, facts.N)
+    activations = (config.layers + 1) * (numbers * (8 if facts.is_complex else 4) + 4 * weights)
+    what = f"training {config.layers} layers of {facts.M}x{facts.N} on batches of {config.training.batch_size}"
+    what += f" with {facts.snapshots:,} snapshots" if facts.snapshots > 1 else ""
     require_memory(4 * 7 * copies * weights + activations + 10**5 * config.layers, what, device)
 
 
@@ -210,10 +208,10 @@ def _build_network(
     device: torch.device,
 ) -> Network:
     """The untrained network, on its device."""
-    setting = problem.setting
-    _require_room(config, setting, custom, device)
-    layers = build_layers(config.model, config.layers, setting, custom)
-    network = Network(layers, setting, settings, problem.A, problem.true_A, problem.dictionary)
+    facts = problem.facts
+    _require_room(config, facts, custom, device)
+    layers = build_layers(config.model, config.layers, facts, custom)
+    network = Network(layers, facts, settings, problem.A, problem.true_A, problem.dictionary)
     if profiles := [module for module in network.modules() if isinstance(module, Profile)]:
         mean_energy = problem.mean_energy()
         for profile in profiles:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import abs2
-from unfold.config import TrainingConfig
 from unfold.layers.slots import Ridge
-from unfold.network import Network
+from unfold.network.network import Network
 from unfold.problems.source import Batch
+from unfold.settings.config import TrainingConfig
 
 
 class Stage(NamedTuple):

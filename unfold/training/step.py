@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from unfold.config import TrainingConfig
-from unfold.fast.compilation import Compiled
-from unfold.fast.graphs import capture
 from unfold.layers.slots import Delta
-from unfold.network import Network
+from unfold.machine.compilation import Compiled
+from unfold.machine.graphs import capture
+from unfold.network.network import Network
 from unfold.problems.source import Source
+from unfold.settings.config import TrainingConfig
 from unfold.training.stages import Stage, errors, loss_of
 
 WARM_UP_STEPS = 10

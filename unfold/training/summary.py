@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 from unfold.evaluation.contenders import untrained
 from unfold.evaluation.figures import curves_figure
 from unfold.models import baselines
-from unfold.network import Network
+from unfold.network.network import Network
 from unfold.problems.source import Batch
 from unfold.training.stages import Progress, decibels, validation_errors
 
@@ -23,7 +23,7 @@ def summarise(
     quiet: bool,
 ) -> None:
     classical = baselines(network.config["model"])[0]
-    solver = untrained(classical, network.setting, True, network.depth).network.to(network.device)
+    solver = untrained(classical, network.facts, True, network.depth).network.to(network.device)
     curves = {
         "trained": trained_db,
         "untrained": progress.untrained_db,

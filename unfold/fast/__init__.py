@@ -1,1 +1,0 @@
-"""Speed: graph capture, compilation and fused kernels. The torch layers stay the definition."""

@@ -1,0 +1,1 @@
+"""Loops over plain arrays, for Numba and Triton. They import no layer."""

@@ -1,0 +1,1 @@
+"""What algorithms share: linear stages, M-steps, crossovers and schedules."""

@@ -1,0 +1,144 @@
+"""M-steps of sparse Bayesian learning: from the data to each coordinate's prior variance 1 / alpha."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unfold.algebra import energy, reals_per_entry
+from unfold.errors import require_choice
+from unfold.layers.slots import LearnedGains, Scalar, Slot
+from unfold.measurement import Measurement
+
+HYPER = 1e-10  # a = b = c = d of the Gamma hyperpriors
+KERNEL_FROM_ENTRIES = 2**15  # smaller jobs would gain little, and have to import Numba
+PAPER_POWER = 0.1  # E|x_n|^2 on the problem for which alpha = gamma = 1 is the published start
+
+
+def em_variance(expected_energy: Tensor, count: Tensor | int = 1) -> Tensor:
+    """The inverse of a precision's Gamma posterior mean, given the expected energy of `count` samples."""
+    return (expected_energy + 2 * HYPER) / (count + 2 * HYPER)
+
+
+def em_prior_var(x: Tensor, x_var: Tensor) -> Tensor:
+    """`em_variance` of |x|^2 + x_var, whose divisor 1 + 2e-10 is left out."""
+    expected = torch.addcmul(x_var, x, x) if reals_per_entry(x) == 1 else energy(x) + x_var
+    return expected.add_(2 * HYPER)
+
+
+class Start:
+    """The units in which an SBL solver starts from alpha = gamma = 1.
+
+    "paper" takes the user's units, as printed. "data" first brings A and y to the scale of the paper's problem, so
+    that scaling either only scales the answer. "columns" also gives the columns of A unit norm. "whitened"
+    also rotates the problem, and starts from a noise variance 20 dB below the signal.
+    """
+
+    def __init__(self, name: str) -> None:
+        require_choice("start", name, ("data", "columns", "whitened", "paper"))
+        self.name = name
+        self.noise_var = 0.01 if name == "whitened" else 1.0
+
+    def __call__(self, measurement: Measurement) -> Measurement:
+        if self.name == "whitened":
+            return measurement.whitened()
+        return measurement if self.name == "paper" else measurement.normalised(PAPER_POWER, self.name == "columns")
+
+
+class Shrinkage(NamedTuple):
+    """x = gain r. Both fields are (batch, 1, N)."""
+
+    gain: Tensor
+    slope: Tensor  # dx/dr, for the Onsager term
+
+
+class PowerLawGains(NamedTuple):
+    odds: Scalar = 20.0
+    odds_per_degree: Scalar = 1.0
+    width: Scalar = 8.0
+    exponent: Scalar = 6.0
+    noise_exponent: Scalar = 0.0
+    floor: Scalar = 0.1
+
+
+class PowerLaw(nn.Module):
+    """A learned M-step that reads alpha off the current r = x + N(0, r_var), where EM lags an iteration behind.
+
+    With D real numbers per coordinate and u = |r|^2 / r_var averaged over the snapshots,
+
+        log m = log odds + (D - 1) odds_per_degree + D (noise_exponent - 0.3) (log r_var + 1)
+                - D exponent log(1 + U / width)
+        gain  = 1 / (1 + r_var alpha) = 1 / ((1 + m) (1 + floor r_var))
+
+    U is u plus what the `structure` slots add. They leave out a coordinate's own u, so the slope has a closed form.
+    """
+
+    def __init__(self, start: PowerLawGains | None = None, structure: tuple[nn.Module, ...] = ()) -> None:
+        super().__init__()
+        self.gains = LearnedGains(start or PowerLawGains())
+        self.structure = nn.ModuleList(structure)
+
+    def forward(self, r: Tensor, r_var: Tensor, offset: Tensor | None = None) -> Shrinkage:
+        gains, D = self.gains(offset), reals_per_entry(r)
+        r_energy, scale = energy(r), (r_var * gains.width).reciprocal()
+        log_odds = torch.addcmul(gains.odds.log(), gains.noise_exponent - 0.3, r_var.log() + 1, value=D)
+        log_odds = torch.add(log_odds, gains.odds_per_degree, alpha=D - 1).clamp_max(30 * D)
+        power, ceiling, steepness = D * gains.exponent, (1 + gains.floor * r_var).reciprocal(), 2 * gains.exponent
+        if not self.structure and _suits_kernel(r_energy, log_odds):
+            from unfold.kernels.power_law import shrink
+
+            return Shrinkage(*shrink(r_energy, scale, log_odds, power, ceiling, steepness))
+
+        own = r_energy * scale
+        base = own + 1
+        for slot in self.structure:
+            base = torch.addcmul(base, slot(r_energy), scale)
+        active = torch.sigmoid(torch.addcmul(-log_odds, power, base.log()).clamp_min(-30))
+        gain = ceiling * active
+        return Shrinkage(gain, torch.addcmul(gain, gain * (1 - active) * own / base, steepness))
+
+
+def _suits_kernel(r_energy: Tensor, log_odds: Tensor) -> bool:
+    if torch.compiler.is_compiling() or log_odds.requires_grad or r_energy.requires_grad:
+        return False
+    return r_energy.numel() >= KERNEL_FROM_ENTRIES and r_energy.is_cpu and r_energy.dtype == torch.float32
+
+
+class Neighbours(Slot):
+    """A learned, positive sum of the energy next to each coordinate, on a 1-D or 2-D grid that wraps around or not."""
+
+    bound_to = "grid"
+    off_centre: Tensor
+
+    def __init__(self, grid: tuple[int, ...], wraps: bool, radius: int = 1) -> None:
+        super().__init__()
+        self.grid, self.radius, self.mode = grid, radius, "circular" if wraps else "replicate"
+        offsets = torch.meshgrid(*[torch.arange(-radius, radius + 1)] * len(grid), indexing="ij")
+        distance = torch.stack(offsets).abs().amax(0)
+        self.register_buffer("off_centre", distance > 0, persistent=False)
+        self.log_weight = nn.Parameter(-1.5 * distance)
+
+    def forward(self, r_energy: Tensor) -> Tensor:
+        padded = nn.functional.pad(r_energy.unflatten(-1, self.grid), [self.radius] * 2 * len(self.grid), self.mode)
+        kernel = (self.log_weight.exp() * self.off_centre).to(r_energy.dtype)
+        convolve = nn.functional.conv1d if len(self.grid) == 1 else nn.functional.conv2d
+        return convolve(padded, kernel[None, None]).flatten(2)
+
+
+class Profile(Slot):
+    """A learned power of the examples' mean energy at each coordinate."""
+
+    bound_to = "grid"
+    profile: Tensor
+
+    def __init__(self, N: int) -> None:
+        super().__init__()
+        self.register_buffer("profile", torch.ones(N))
+        self.log_weight = nn.Parameter(torch.tensor(1.0))
+        self.log_power = nn.Parameter(torch.tensor(0.0))
+
+    def fit(self, mean_energy: Tensor) -> None:
+        self.profile.copy_((mean_energy / mean_energy.mean()).clamp_min(1e-12))
+
+    def forward(self, r_energy: Tensor) -> Tensor:
+        return self.log_weight.exp() * self.profile ** self.log_power.exp()

@@ -1,0 +1,1 @@
+"""A fixed list of layers, and how it is stored."""

@@ -1,0 +1,296 @@
+"""A fixed number of layers: what is trained, stored, compiled and exported."""
+
+import copy
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unfold.errors import InputError, require
+from unfold.files.storage import atomic_write
+from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
+from unfold.layers.base import Layer
+from unfold.layers.slots import Slot
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.compilation import Compiled
+from unfold.machine.devices import require_served
+from unfold.machine.memory import chunk_size, require_memory
+from unfold.machine.stamps import Stamp
+from unfold.measurement import Measurement
+from unfold.models import Facts
+from unfold.network.familiarity import marks_of, own_marks, unfamiliar
+from unfold.operators.base import Operator
+from unfold.operators.structured import Kronecker
+from unfold.operators.structured import sensing as sensing_operator
+from unfold.settings.config import WITHOUT_PRIOR
+from unfold.solving.driver import iterate
+from unfold.solving.result import Result, collect
+from unfold.solving.solution import Solution, Status, in_user_units
+
+
+class Sensing(NamedTuple):
+    """A network's matrix and dictionary on one device, as its layers see them."""
+
+    operator: Operator
+    dictionary: Kronecker | None
+
+
+class Network(nn.Module):
+    """`depth` layers that remember their problem: `net(y)` is the estimate of the signal.
+
+    `A` is the sensing matrix that the layers are given and `true_A` the one that made the data; they differ under a
+    mismatch, and are None if every vector had its own. `config` holds the settings of the run.
+    """
+
+    _place: Tensor  # follows the network from device to device
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        facts: Facts,
+        config: dict[str, Any],
+        A: Tensor | None = None,
+        true_A: Tensor | None = None,
+        dictionary: Kronecker | None = None,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.facts, self.config = facts, config
+        self.depth, self.tied = config["layers"], config["model"]["tied"]
+        self._A, self.true_A, self.dictionary = A, true_A, dictionary
+        self.register_buffer("_place", torch.zeros(0), persistent=False)
+        self._sensing: tuple[torch.device, Stamp, Sensing] | None = None
+        self._compiled: Compiled | None = None
+        self._rehearsed: tuple | None = None  # what the last compiled call found
+
+    @property
+    def A(self) -> Tensor | None:
+        return self._A
+
+    @A.setter
+    def A(self, value: Any) -> None:
+        """A copy of `value` becomes both the layers' matrix and the true one."""
+        A, shape = as_tensor(value, "A"), (self.facts.M, math.prod(self.facts.shape))
+        require(not self.bound_to_matrix, "this network's A_t and B_t belong to its own matrix: train one for the new")
+        require(A.shape == shape, f"this network's A must be {shape}, not {tuple(A.shape)}")
+        require(self.facts.is_complex or not A.is_complex(), "A is complex, but the network was trained on real data")
+        require(not A.requires_grad, "no gradient reaches a network's A: detach it")
+        require_finite(A, "A")
+        with torch.inference_mode(False):
+            self._A = self.true_A = A.to("cpu", torch.complex64 if self.facts.is_complex else torch.float32, copy=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self._place.device
+
+    @property
+    def bound_to_matrix(self) -> bool:
+        """Whether some weights belong to one matrix."""
+        return any(isinstance(slot, Slot) and slot.bound_to == "matrix" for slot in self.modules())
+
+    @property
+    def bound_to_grid(self) -> bool:
+        """Whether some weights belong to one layout of the coordinates."""
+        return any(isinstance(slot, Slot) and slot.bound_to == "grid" for slot in self.modules())
+
+    def on(self, device: torch.device) -> "Network":
+        """This network if it is on `device`, and otherwise a copy that is."""
+        if self.device == device:
+            return self
+        layers = copy.deepcopy(list(self.layers))
+        return Network(layers, self.facts, self.config, self.A, self.true_A, self.dictionary).to(device)  # type: ignore[arg-type]
+
+    def layer(self, position: int) -> Layer:
+        layer = self.layers[0 if self.tied else position]
+        assert isinstance(layer, Layer)
+        return layer
+
+    def checked_depth(self, layers: int | None) -> int:
+        if layers is None:
+            return self.depth
+        require(isinstance(layers, Integral) and layers > 0, f"layers must be 1 or more, not {layers}")
+        require(self.tied or layers <= self.depth, f"this untied network has {self.depth} layers, not {layers}")
+        return int(layers)
+
+    def sensing(self, device: torch.device) -> Sensing:
+        """Kept, with all that layers derive from it, until the matrix or the dictionary changes."""
+        if self.A is None:
+            raise InputError("this network has no matrix of its own: give --matrix, or call recover(A, y, method=net)")
+        if torch.compiler.is_compiling():  # by the caller, whose program could not notice a change
+            return _sensing(self.A, self.dictionary, device)
+        kept, stamp = self._sensing, Stamp([self.A, *(self.dictionary.factors if self.dictionary else ())])
+        if kept is None or kept[:2] != (device, stamp):
+            self._sensing = kept = device, stamp, _sensing(self.A, self.dictionary, device)
+        return kept[2]
+
+    def measurement(self, y: Tensor, sensing: Sensing | None = None) -> Measurement:
+        """y (batch, snapshots, M) with the network's own matrix, and its noise variance if the layers need it."""
+        (matrix, dictionary), noise_var = sensing or self.sensing(y.device), None
+        if self.layer(0).needs_noise_var:
+            noise_var = torch.full((1, 1, 1), self.facts.noise_var, dtype=torch.float64, device=y.device)
+        return Measurement(y, matrix.to(y.dtype), noise_var, dictionary)
+
+    def states(self, measurement: Measurement, depth: int, call: Callable = nn.Module.__call__) -> Iterator[Any]:
+        """The state after each layer, for a measurement that the first layer has prepared."""
+        measurement = measurement.in_one_precision()
+        state = self.layer(0).init(measurement)
+        for position in range(depth):
+            state = call(self.layer(position), state, measurement)
+            yield state
+
+    def estimate(self, y: Tensor, depth: int, sensing: Sensing | None = None) -> Tensor:
+        """The signal from y (batch, snapshots, M), with no checks."""
+        measurement = self.layer(0).prepare(self.measurement(y, sensing))
+        for state in self.states(measurement, depth):
+            x = state.x
+        return measurement.signal(x)
+
+    @plain_arithmetic()
+    def forward(self, y: Tensor, layers: int | None = None) -> Tensor:
+        """The signal (..., N) from y (..., M), or (..., snapshots, M) if the network was trained on snapshots.
+
+        `layers` stops early, or runs a tied network deeper. The result is on y's device and in its precision.
+        """
+        facts, depth, y = self.facts, self.checked_depth(layers), as_tensor(y, "y")
+        (batch, dtype, result_dtype), device = self._checked(y), self.device
+        if torch.compiler.is_compiling():
+            return self.estimate(batch.to(dtype), depth).to(result_dtype).reshape(*y.shape[:-1], *facts.shape)
+        if torch.is_inference_mode_enabled():  # what is derived from the matrix now may later serve a backward pass
+            with torch.inference_mode(False), torch.no_grad():
+                return self.forward(y, layers)
+
+        # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
+        if not (y.is_cuda and self._compiled):
+            require_finite(y, "y")
+        weights = list(self.parameters())
+        tracked = torch.is_grad_enabled() and (y.requires_grad or any(weight.requires_grad for weight in weights))
+        size = max(len(batch), 1) if tracked else self._chunk_size(dtype, len(batch))
+
+        def solve(first: int) -> Tensor:
+            chunk = batch[first : first + size].to(device, dtype)
+            with torch.set_grad_enabled(tracked):
+                if tracked or self._compiled is None:
+                    return self.estimate(chunk, depth)
+                return self._compiled_estimate(self._compiled, chunk, depth, weights)
+
+        if 0 < len(batch) <= size:
+            x = solve(0).to(y.device, result_dtype)
+        else:
+            require_memory(batch[..., 0].numel() * math.prod(facts.shape) * dtype.itemsize, "the result", y.device)
+            x = batch.new_empty(*batch.shape[:2], math.prod(facts.shape), dtype=result_dtype)
+            for first in range(0, len(batch), size):
+                x[first : first + size] = solve(first)
+        return x.reshape(*y.shape[:-1], *facts.shape)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    @plain_arithmetic()
+    def recover(self, y: Any, layers: int | None = None) -> Result:
+        """What `net(y)` gives, as a `Result` like `unfold.recover`'s.
+
+        A y that the network's matrix, units or noise level do not explain has the status "misfit".
+        """
+        wants_numpy, facts, depth = not isinstance(y, Tensor), self.facts, self.checked_depth(layers)
+        batch, dtype, result_dtype = self._checked(y := as_tensor(y, "y"))
+        require_finite(y, "y")
+        size, sensing = self._chunk_size(dtype), self.sensing(self.device)
+        true_matrix = (
+            sensing.operator if self.true_A is None else _sensing(self.true_A, self.dictionary, self.device).operator
+        )
+
+        def solve(y: Tensor) -> Solution:
+            prepared = self.layer(0).prepare(self.measurement(y, sensing))
+            return in_user_units(iterate(self.layer, prepared, depth, True), prepared._replace(noise_var=None))
+
+        blank = Measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device), true_matrix.to(dtype))
+        own = own_marks(facts, blank, lambda y: torch.cat([solve(part).x for part in y.split(size)]))
+        any_units = self.layer(0).prepare(self.measurement(blank.y)).unit is not None
+        any_units = any_units and not self.layer(0).needs_noise_var
+        has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+
+        def solve_rows(rows: slice) -> Solution:
+            solution = solve(chunk := batch[rows].to(self.device, dtype))
+            marks = marks_of(solution.x, blank._replace(y=chunk))
+            return solution.flagged(unfamiliar(marks, own, has_prior, any_units) & (marks.level > 0), Status.MISFIT)
+
+        result = collect(solve_rows, size, y, facts.snapshots > 1, facts.N, result_dtype)
+        x = self.dictionary.to(y.device)(result.x) if self.dictionary else result.x
+        result = result._replace(x=x.reshape(*y.shape[:-1], *facts.shape))
+        return result.numpy() if wants_numpy else result
+
+    def _checked(self, y: Tensor) -> tuple[Tensor, torch.dtype, torch.dtype]:
+        """y as (batch, snapshots, M), the precision to work in, and that of the result."""
+        facts = self.facts
+        require_served(self.device, "the network")
+        if y.is_complex() and not facts.is_complex:
+            raise InputError("y is complex, but the network was trained on real data: train with problem.complex=true")
+        batch = as_batch(y, facts.M, facts.snapshots > 1)
+        if batch.shape[1] != facts.snapshots:  # or unrelated vectors would be pooled
+            raise InputError(f"y must be (..., {facts.snapshots} snapshots, {facts.M}), but it is {tuple(y.shape)}")
+        result_dtype = working_dtype(y, self._place, facts.is_complex)
+        return batch, torch.promote_types(result_dtype, self._place.dtype), result_dtype
+
+    def _chunk_size(self, dtype: torch.dtype, vectors: float = math.inf) -> int:
+        cost = self.layer(0).workspace(self.facts.M, self.facts.N) * self.facts.snapshots * dtype.itemsize
+        return chunk_size(cost, self.device, "one vector of this network", vectors)
+
+    def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int, weights: list[nn.Parameter]) -> Tensor:
+        """Compiled code reads what layers have derived from the matrix and their ridges, but cannot renew it.
+
+        So after any change to those, one vector takes the uncompiled path first.
+        """
+        sensing, scalars = self.sensing(y.device), [weight for weight in weights if not weight.dim()]
+        found = sensing.operator, y.dtype, depth, Stamp(scalars), [scalar.requires_grad for scalar in scalars]
+        if found != self._rehearsed:
+            self.estimate(y[:1], depth)
+            self._rehearsed = found
+        x = compiled(self, y, depth, sensing, variant=(y.device, y.dtype, depth))
+        return x.clone() if x.is_cuda else x  # the next replay of a CUDA graph would overwrite it
+
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """From now on, run under `torch.compile(**options)` wherever no gradient is needed.
+
+        If that fails, the network warns once and goes on uncompiled. `mode="reduce-overhead"` adds CUDA graphs. On a
+        GPU, y is then not searched for NaN: such a vector's answer is NaN. A sequential sweep is unrolled coordinate by
+        coordinate, so `seq_vampire` takes minutes to compile at all but the smallest sizes.
+        """
+        self._compiled = Compiled(Network.estimate, **options)
+
+    @torch.inference_mode(False)
+    @plain_arithmetic()
+    def export(self, path: str | Path) -> None:
+        """Write a `torch.export` program that takes y (batch, M) and runs without this package."""
+        path, facts = Path(path).expanduser(), self.facts
+        require(path.suffix.lower() != ".onnx", f"export writes torch's own format, not ONNX: name it {path.stem}.pt2")
+        require(not path.exists(), f"{path} already exists and is never overwritten")
+        require(path.parent.is_dir(), f"cannot write {path}: the folder {path.parent} does not exist")
+        shape = (4, facts.snapshots, facts.M) if facts.snapshots > 1 else (4, facts.M)
+        y = torch.ones(shape, dtype=torch.complex64 if facts.is_complex else torch.float32, device=self.device)
+        program, buffer = _Program(self), io.BytesIO()
+        program(y)  # what derives from the matrix is computed now, and exported as constants
+        torch.export.save(torch.export.export(program, (y,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), buffer)
+        with atomic_write(path) as file:
+            file.write(buffer.getbuffer())
+
+
+def _sensing(A: Tensor, dictionary: Kronecker | None, device: torch.device) -> Sensing:
+    A, dictionary = A.to(device), dictionary and dictionary.to(device)
+    return Sensing(sensing_operator(A[None], dictionary), dictionary)
+
+
+class _Program(nn.Module):
+    """A network with its matrix as it is now."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.sensing = network, network.sensing(network.device)
+
+    def forward(self, y: Tensor) -> Tensor:
+        network, facts = self.network, self.network.facts
+        batch = y.reshape(-1, facts.snapshots, facts.M).to(torch.promote_types(y.dtype, network._place.dtype))
+        return network.estimate(batch, network.depth, self.sensing).to(y.dtype).reshape(*y.shape[:-1], *facts.shape)

@@ -1,0 +1,1 @@
+"""The A of y = A x + w, as layers see it."""

@@ -1,0 +1,1 @@
+"""Running layers until each vector stops, and what they found."""

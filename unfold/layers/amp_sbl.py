@@ -34,13 +34,13 @@ class EmUpdate(nn.Module):
     """The paper's variance recursion (message update 3) and its two hyperparameter updates."""
 
     def forward(self, r: Tensor, residual: Tensor, state: AmpSblState, measurement: Measurement) -> Update:
-        matrix = measurement.operator
-        r_var = state.noise_var + total(state.x_var) / matrix.M
+        operator = measurement.operator
+        r_var = state.noise_var + total(state.x_var) / operator.M
         if state.onsager is None:
             prior_var, noise_var = torch.ones_like(state.x_var), state.noise_var
         else:
             prior_var = em_prior_var(state.x, state.x_var)
-            noise_var = em_variance(squared_norm(residual) + product(matrix.column_energy(), state.x_var), matrix.M)
+            noise_var = em_variance(squared_norm(residual) + product(operator.column_energy(), state.x_var), operator.M)
         if measurement.noise_var is not None:  # only a floor: held at the true value from the start, AMP-SBL diverges
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
         gain = prior_var / (prior_var + r_var)  # (15)

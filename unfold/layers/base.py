@@ -17,6 +17,7 @@ class Layer(nn.Module):
     """
 
     needs_noise_var = False
+    noise_only_stops = False  # then a given number of iterations needs no noise variance
     max_iterations = 300  # when each vector stops by its own rule
     tolerance = 1e-7  # of ||x_new - x||^2 / ||x||^2
 
@@ -39,6 +40,10 @@ class Layer(nn.Module):
     def nonzero(self, state: Any) -> Tensor | None:
         """The probability that each entry is not zero, as (batch, 1, N), where the method has it."""
         return None
+
+    def budget(self, N: int, iterations: int | None) -> tuple[int, bool]:
+        """The most iterations to run, given those that the user asked for, and whether all vectors run them all."""
+        return iterations or self.max_iterations, iterations is not None
 
     def settled(self, before: Any, after: Any, measurement: Measurement) -> Tensor:
         """Which vectors may stop, as (batch, 1, 1)."""

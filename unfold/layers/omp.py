@@ -32,6 +32,7 @@ class Omp(Layer):
     it may yet find the true support, and x takes the fit that then explains y with little error.
     """
 
+    noise_only_stops = True
     max_iterations = 100_000
 
     def __init__(self, told_noise: bool = True) -> None:
@@ -49,10 +50,10 @@ class Omp(Layer):
         return OmpState(x, x, y, support, *empty, torch.zeros_like(done), done)
 
     def forward(self, state: OmpState, measurement: Measurement) -> OmpState:
-        matrix, (batch, snapshots, M) = measurement.operator, measurement.y.shape
-        match = energy(matrix.H(state.residual))
+        operator, (batch, snapshots, M) = measurement.operator, measurement.y.shape
+        match = energy(operator.H(state.residual))
         best, index = match.max(-1, keepdim=True)
-        column = matrix.dense().mT.expand(batch, -1, -1).gather(1, index.expand(-1, -1, M))
+        column = operator.dense().mT.expand(batch, -1, -1).gather(1, index.expand(-1, -1, M))
         overlap = column @ state.basis.mH
         direction = column - overlap @ state.basis
         length2 = squared_norm(direction)
@@ -72,7 +73,7 @@ class Omp(Layer):
         precise = noise_var * size * squared_norm(recipes) <= TRUSTED_ERROR * squared_norm(state.x)
         in_doubt = state.in_doubt | (like_noise & (squared_norm(recipe) > DEPENDENT))
         in_doubt = in_doubt & ~(explained & precise & (size < M) & ~stuck)
-        done = stuck | explained | (size >= min(M, matrix.N))
+        done = stuck | explained | (size >= min(M, operator.N))
         basis = torch.cat([state.basis, direction], 1)
         return OmpState(torch.where(in_doubt, state.x, fit), fit, residual, support, basis, recipes, in_doubt, done)
 

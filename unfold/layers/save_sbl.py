@@ -39,10 +39,10 @@ class SaveSbl(Layer):
         return SaveState(measurement.zeros(), ones, ones, measurement.full(1.0), measurement.y)
 
     def forward(self, state: SaveState, measurement: Measurement) -> SaveState:
-        matrix, residual = measurement.operator, state.residual
+        operator, residual = measurement.operator, state.residual
         ridge = state.noise_var / state.prior_var
         blocks = []
-        for A, x, block_ridge in zip(*(part.split(BLOCK, -1) for part in (matrix.dense(), state.x, ridge))):
+        for A, x, block_ridge in zip(*(part.split(BLOCK, -1) for part in (operator.dense(), state.x, ridge))):
             system = (A.mT @ A.conj()).repeat(x.shape[0] // len(A), 1, 1)  # transposed, as vectors are rows
             system.diagonal(dim1=1, dim2=2).add_(block_ridge.squeeze(1))
             gradient = product(A.mH, residual) - block_ridge * x
@@ -50,8 +50,8 @@ class SaveSbl(Layer):
             residual = residual - product(A, step)
             blocks.append(x + step)
         x = torch.cat(blocks, -1)
-        x_var = state.noise_var / (matrix.column_energy() + ridge)
-        noise_var = em_variance(squared_norm(residual) + product(matrix.column_energy(), x_var), matrix.M)
+        x_var = state.noise_var / (operator.column_energy() + ridge)
+        noise_var = em_variance(squared_norm(residual) + product(operator.column_energy(), x_var), operator.M)
         if measurement.noise_var is not None:  # only a floor: a small noise variance from the start stalls the sweeps
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
         return SaveState(x, x_var, em_prior_var(x, x_var), noise_var, residual)

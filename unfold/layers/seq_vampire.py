@@ -1,11 +1,13 @@
 """Sequential VAMPire (Sippel and Fischer, Algorithm 1)."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unfold.algebra import in_double
+from unfold.errors import require
 from unfold.kernels.sweep import factorise, sweep
 from unfold.layers.parts import gaussian
 from unfold.layers.parts.crossovers import Crossover, Sites
@@ -71,6 +73,15 @@ class SequentialVampire(SiteLayer):
             posterior = Posterior(*(torch.where(late.unsqueeze(1), old, new) for old, new in zip(before, posterior)))
         counters = counters.scatter_add(1, order, torch.ones_like(order, dtype=counters.dtype))
         return SequentialState(*posterior, sites, Progress(counters, state.progress.seed), linear)
+
+    def budget(self, N: int, iterations: int | None) -> tuple[int, bool]:
+        updates, length = self.inner_iterations, self.schedule.length(N)
+        if updates is not None:
+            require(iterations is None, "give iterations or inner_iterations, not both")
+            require(isinstance(updates, int) and updates > 0, f"inner_iterations must be 1 or more, not {updates}")
+        elif iterations is None and length < N:  # a few updates can leave x as it was, which would pass for settled
+            updates = 6 * N
+        return super().budget(N, iterations if updates is None else math.ceil(updates / length))
 
     def multiplications(self, M: int, N: int) -> int:
         M = self.rows(M, N)

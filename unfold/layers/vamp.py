@@ -66,10 +66,10 @@ class Vamp(Layer):
         return self.prior is not None and measurement.y.is_cuda and not measurement.operator.shared
 
     def init(self, measurement: Measurement) -> VampState:
-        matrix, p, p_var = measurement.operator, measurement.zeros(), measurement.full(1.0)
-        if self.prior is not None and matrix.unit is not None:
-            p, p_var = p + self.prior.mean * matrix.unit, p_var * self.prior.var * mean(matrix.unit**2)
-        noise_var = 0.01 * mean(matrix.row_energy()) if measurement.noise_var is None else measurement.known_noise_var()
+        Phi, p, p_var = measurement.operator, measurement.zeros(), measurement.full(1.0)
+        if self.prior is not None and Phi.unit is not None:
+            p, p_var = p + self.prior.mean * Phi.unit, p_var * self.prior.var * mean(Phi.unit**2)
+        noise_var = 0.01 * mean(Phi.row_energy()) if measurement.noise_var is None else measurement.known_noise_var()
         noise_var = noise_var + 1e-14 * p_var
         return VampState(p, p_var, p, p_var, noise_var, measurement.full(0.3), p_var / 0.3, None, None)
 

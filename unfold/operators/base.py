@@ -49,6 +49,7 @@ class Operator:
 
     def __init__(self, M: int, N: int, dtype: torch.dtype, device: torch.device) -> None:
         self.M, self.N, self.dtype, self.device = M, N, dtype, device
+        self.real_dtype = {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
         self.derived: dict[tuple, Any] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ class Operator:
     @once
     def row_weight(self) -> Tensor:
         """(1 or batch, 1, M): the number of measurements that each row stands for. It is 1 before any rotation."""
-        return torch.ones(1, 1, self.M, dtype=self.dtype.to_real(), device=self.device)
+        return torch.ones(1, 1, self.M, dtype=self.real_dtype, device=self.device)
 
     @once
     def measurements(self) -> Tensor:
@@ -97,14 +98,14 @@ class Operator:
     @once
     def rank(self) -> Tensor:
         """Of an operator with orthogonal rows."""
-        return total(self.row_energy() > 0).to(self.dtype.to_real())
+        return total(self.row_energy() > 0).to(self.real_dtype)
 
     @once
     def normalised(self, each_column: bool) -> "Operator":
         """Scaled to ||A||_F^2 = N: as a whole, or to unit columns."""
         squares = abs2(in_double(self.dense())).sum(1, keepdim=True)
         squares = squares.where(squares > 0, squares.amax(-1, keepdim=True)) if each_column else mean(squares)
-        unit = or_one(squares.sqrt().to(self.dtype.to_real()))
+        unit = or_one(squares.sqrt().to(self.real_dtype))
         return Matrix(self.dense() / unit, unit)
 
     @once
@@ -121,7 +122,7 @@ class Operator:
         squares, vectors = map(torch.cat, zip(*map(torch.linalg.eigh, _smaller_grams(A))))
         kept = (squares > RANK_CUT**2 * squares[:, -1:]).unsqueeze(1)
         U = (A @ vectors * squares.clamp_min(1e-300).rsqrt().unsqueeze(1) if tall else vectors) * kept
-        Phi, weight = U.mH @ A, kept.to(self.dtype.to_real())
+        Phi, weight = U.mH @ A, kept.to(self.real_dtype)
         if tall or trust_null_space:  # one extra row stands for all of that part
             trusted = (total(weight) == total(self.column_energy() > 0)) | trust_null_space
             weight = torch.cat([weight, trusted * (self.M - total(weight))], -1)

@@ -11,7 +11,6 @@ from torch import Tensor
 from unfold.errors import require, require_choice
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Layer
-from unfold.layers.parts.schedules import Schedule
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.devices import pick_device
 from unfold.machine.memory import chunk_size, require_memory
@@ -133,20 +132,13 @@ def _choose(
         layer = (method if isinstance(method, Layer) else solver(method, dtype.is_complex, **options)).to(device)
         layer_at = lambda _: layer  # noqa: E731
     first = layer_at(0)
-    fixed_size = method == "omp" and iterations is not None  # told how many atoms to take, OMP needs no noise level
-    require(noise_known or fixed_size or not first.needs_noise_var, f"{_name(method)} needs noise_var")
-    if (updates := options.get("inner_iterations")) is not None:
-        require(iterations is None, "give iterations or inner_iterations, not both")
-        require(isinstance(updates, int) and updates > 0, f"inner_iterations must be 1 or more, not {updates}")
-        assert isinstance(first.schedule, Schedule)
-        iterations = math.ceil(updates / first.schedule.length(N))
-    elif isinstance(schedule := getattr(first, "schedule", None), Schedule) and schedule.length(N) < N:
-        iterations = iterations or math.ceil(6 * N / schedule.length(N))  # a few updates can leave x as it was
-    limit = int(iterations or first.max_iterations)
+    limit, exact = first.budget(N, None if iterations is None else int(iterations))
+    needs_noise_var = first.needs_noise_var and not (exact and first.noise_only_stops)
+    require(noise_known or not needs_noise_var, f"{_name(method)} needs noise_var")
 
     def solve(chunk: Measurement) -> Solution:
         prepared = first.prepare(chunk)
-        return in_user_units(iterate(layer_at, prepared, limit, iterations is not None), prepared)
+        return in_user_units(iterate(layer_at, prepared, limit, exact), prepared)
 
     return solve, first.workspace(M, N)
 

@@ -11,23 +11,23 @@ from scipy.special import gammaln, softmax
 from support import nmse_db, normal, sparse_problem
 
 import unfold
-from unfold.kernels import swept
 from unfold.kernels.numba_tools import kernel
+from unfold.kernels.support import TOTALS, Support, add, rebuild, remove
 from unfold.recovery import search
 
 
-@kernel(foreign=inspect.getsource(swept))
+@kernel(foreign=inspect.getsource(inspect.getmodule(Support)))
 def walk(Phi, gram, correlations, totals, ridge, moves):
     """Each move names a slot, which is emptied, and the column that it then takes, or -1."""
     (L, N), K = correlations.shape, 5
     table, scratch = np.zeros((L + K, N), Phi.dtype), np.zeros(N, Phi.dtype)
-    state = swept.Swept(Phi, gram, correlations, np.full(K, -1), table, np.zeros(N), scratch, np.full(K, -1), totals[0])
-    swept.rebuild(state, state.slots, ridge)
+    state = Support(Phi, gram, correlations, np.full(K, -1), table, np.zeros(N), scratch, np.full(K, -1), totals[0])
+    rebuild(state, state.slots, ridge)
     for slot, j in moves:
         if state.slots[slot] >= 0:
-            swept.remove(state, slot)
+            remove(state, slot)
         if j >= 0:
-            swept.add(state, slot, j)
+            add(state, slot, j)
     return state.slots, table[:L], state.diagonal
 
 
@@ -37,7 +37,7 @@ def test_pivots_keep_the_posterior_of_their_support(stored, seed):
     rng = np.random.default_rng(seed)
     Phi, y, ridge = normal(rng, (9, 14), True), normal(rng, (2, 9), True), 0.05
     Phi /= np.linalg.norm(Phi, axis=0)
-    gram, totals = Phi.conj().T @ Phi, np.zeros(1, swept.TOTALS)
+    gram, totals = Phi.conj().T @ Phi, np.zeros(1, TOTALS)
     totals["energy"] = np.sum(abs(y) ** 2)
     moves = np.c_[rng.integers(5, size=200), rng.integers(-1, 14, size=200)]
     slots, rows, diagonal = walk(Phi, gram if stored else gram[:0], y.conj() @ Phi, totals, ridge, moves)

@@ -5,7 +5,7 @@ For a support S of k among N columns, and with h half the real numbers per coord
 
     log p(S | y) = h (k log ridge - log det H - rows log(residual + floor)) + log k! (N + zeros - k)!
 
-`swept` has H and the residual. The prior of the noise adds to `rows` and makes the `floor`.
+`Support` has H and the residual. The prior of the noise adds to `rows` and makes the `floor`.
 """
 
 import math
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unfold.kernels.numba_tools import exp, f32, i32, log
-from unfold.kernels.swept import EMPTY, Swept, abs2, add, fill, inner, rebuild, remove
+from unfold.kernels.support import EMPTY, Support, abs2, add, fill, inner, rebuild, remove
 
 HOPELESS = 22.0  # nats
 
 
 class Chain(NamedTuple):
-    swept: Swept
+    support: Support
     h: float  # this and the next three as in the equation above
     rows: float
     floor: float
@@ -33,18 +33,18 @@ class Chain(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Sums over recorded sweeps."""
+    """Sums over recorded scans."""
 
     x: np.ndarray  # (L, N)
     rest: np.ndarray  # (3, N): the probability of a non-zero, |x|^2 over all snapshots, and the noise variance
 
 
 @inner
-def sweep(chain: Chain, heat: float, bonus: float, room: float) -> None:
+def scan(chain: Chain, heat: float, bonus: float, room: float) -> None:
     """One Gibbs step for each slot: it may keep its column, take any free one, or be empty."""
-    swept, totals = chain.swept, chain.swept.totals
+    support, totals = chain.support, chain.support.totals
     priced, columns, empty = False, 0.0, 0.0  # all empty slots have the same prices
-    for slot, i in enumerate(swept.slots):
+    for slot, i in enumerate(support.slots):
         if totals.work > chain.budget or (i == EMPTY and totals.size >= room):
             continue
         if i != EMPTY or not priced:
@@ -52,33 +52,33 @@ def sweep(chain: Chain, heat: float, bonus: float, room: float) -> None:
         j = _pick(chain.weights, i, uniform(chain.random) * (columns + empty) - empty)
         priced = i == j == EMPTY
         if i != j and i != EMPTY:
-            remove(swept, slot)
+            remove(support, slot)
         if i != j and j != EMPTY:
-            add(swept, slot, j)
+            add(support, slot, j)
 
 
 @inner
 def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, float]:
     """Set `weights` to the odds of each column in this slot. Returns their sum, and the odds of leaving it empty."""
-    swept, energies, weights = chain.swept, chain.energies, chain.weights
-    i, diagonal, ridge, (L, N) = swept.slots[slot], swept.diagonal, swept.totals.ridge, swept.correlations.shape
-    row, inverse = (swept.table[0], 0.0) if i == EMPTY else (swept.table[L + slot], 1 / diagonal[i])
+    support, energies, weights = chain.support, chain.energies, chain.weights
+    i, diagonal, ridge, (L, N) = support.slots[slot], support.diagonal, support.totals.ridge, support.correlations.shape
+    row, inverse = (support.table[0], 0.0) if i == EMPTY else (support.table[L + slot], 1 / diagonal[i])
 
     # What a pivot that empties the slot would leave, without making it.
     now = without = residual_of(chain) + heat
     fill(energies, 0)
-    for correlation in swept.table[:L]:
+    for correlation in support.table[:L]:
         factor = correlation[i] * inverse
         without -= abs2(correlation[i]) * inverse
         for n in range(N):
             energies[n] += abs2(correlation[n] - factor * row[n])
 
-    others = swept.totals.size - (i != EMPTY)
+    others = support.totals.size - (i != EMPTY)
     h, rows, share, least = f32(chain.h), f32(chain.rows), 1 / now, 0.5 * chain.floor
     stay = f32(0) if i == EMPTY else h * log(-ridge * diagonal[i])
-    empty = math.log((len(swept.slots) - others) * (N - others + chain.zeros) / (others + 1)) - bonus
+    empty = math.log((len(support.slots) - others) * (N - others + chain.zeros) / (others + 1)) - bonus
     empty -= chain.h * chain.rows * math.log(without * share)
-    swept.totals.work += (L + 4) * N
+    support.totals.work += (L + 4) * N
     if i != EMPTY and empty < stay - HOPELESS:  # most columns have no rival, which takes no logarithm to see
         enough, rivals = without - now * math.exp(min((HOPELESS - stay) / (chain.h * chain.rows), 50.0)), 0
         for n in range(N):
@@ -94,7 +94,7 @@ def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, f
         weights[n] = nats if diagonal[n] > 0 else f32(-1e30)
     if i != EMPTY:
         weights[i] = stay
-    swept.totals.work += 12 * N
+    support.totals.work += 12 * N
     return _exponentiate(weights, f32(empty))
 
 
@@ -134,32 +134,32 @@ def _pick(weights: np.ndarray, i: int, draw: float) -> int:
 @inner
 def retune(chain: Chain) -> None:
     """MacKay's rule for the ridge. One more non-zero, as strong as y suggests, keeps it sane on a small support."""
-    swept, ridge, size = chain.swept, chain.swept.totals.ridge, chain.swept.totals.size
+    support, ridge, size = chain.support, chain.support.totals.ridge, chain.support.totals.size
     determined, energy = 0.0, 0.0
-    for i in swept.slots:
+    for i in support.slots:
         if i != EMPTY:
-            determined += 1 + ridge * swept.diagonal[i]
-            for correlation in swept.table[: len(swept.correlations)]:
+            determined += 1 + ridge * support.diagonal[i]
+            for correlation in support.table[: len(support.correlations)]:
                 energy += abs2(correlation[i])
     noise = max(residual_of(chain) - ridge * energy, chain.floor) / max(chain.rows - determined, 1.0)
-    slab = (energy + swept.correlations.size / max(size, 1)) / (max(determined, 0.0) + 1)
+    slab = (energy + support.correlations.size / max(size, 1)) / (max(determined, 0.0) + 1)
     wanted = max(noise / slab, ridge / 100, 1e-13)
     if chain.h * (size + 1) * math.log(wanted / ridge) ** 2 > 1:  # a smaller change is within its own uncertainty
-        rebuild(swept, swept.slots, 2.0 ** (round(8 * math.log2(wanted)) / 8))
+        rebuild(support, support.slots, 2.0 ** (round(8 * math.log2(wanted)) / 8))
 
 
 @inner
 def record(chain: Chain, sums: Moments) -> float:
     """Add each entry's moments, given the others. Returns log p(S | y) less the log probabilities of their states."""
-    swept, energies = chain.swept, chain.energies
-    diagonal, ridge, size, (L, N) = swept.diagonal, swept.totals.ridge, swept.totals.size, swept.correlations.shape
+    support, energies, diagonal = chain.support, chain.energies, chain.support.diagonal
+    ridge, size, (L, N) = support.totals.ridge, support.totals.size, support.correlations.shape
     residual, h, rows = residual_of(chain), f32(chain.h), f32(chain.rows)
     noise = residual / chain.rows
-    to_add = log((size + 1) / (N - size + chain.zeros)) if size < len(swept.slots) else f32(-1e30)
+    to_add = log((size + 1) / (N - size + chain.zeros)) if size < len(support.slots) else f32(-1e30)
     to_keep = log(max(size, 1) / (N - size + 1 + chain.zeros))
 
     fill(energies, 0)
-    for correlation in swept.table[:L]:
+    for correlation in support.table[:L]:
         for n in range(N):
             energies[n] += abs2(correlation[n])
     around = f32(0)
@@ -177,14 +177,14 @@ def record(chain: Chain, sums: Moments) -> float:
     sums.rest[2, 0] += noise / L
     for snapshot in range(L):
         for n in range(N):
-            sums.x[snapshot, n] += energies[n] * np.conj(swept.table[snapshot, n])
-    evidence = chain.h * (size * math.log(ridge) - swept.totals.log_det - chain.rows * math.log(residual))
+            sums.x[snapshot, n] += energies[n] * np.conj(support.table[snapshot, n])
+    evidence = chain.h * (size * math.log(ridge) - support.totals.log_det - chain.rows * math.log(residual))
     return evidence + math.lgamma(size + 1) + math.lgamma(N - size + 1 + chain.zeros) + around
 
 
 @inner
 def residual_of(chain: Chain) -> float:
-    return max(chain.swept.totals.residual, 0.0) + chain.floor
+    return max(chain.support.totals.residual, 0.0) + chain.floor
 
 
 @inner

@@ -1,4 +1,4 @@
-"""The search over supports. Gibbs sweeps are exact, but alone they stay with the first good support.
+"""The search over supports. Gibbs scans are exact, but alone they stay with the first good support.
 
 So the chain is shaken between short rounds, and the rounds are averaged by the probability around their supports. That
 weighting is a heuristic.
@@ -11,22 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from unfold.kernels import gibbs
-from unfold.kernels import swept as swept_module
-from unfold.kernels.gibbs import Chain, Moments, record, residual_of, retune, sweep, uniform
+from unfold.kernels import support as support_module
+from unfold.kernels.gibbs import Chain, Moments, record, residual_of, retune, scan, uniform
 from unfold.kernels.numba_tools import f32, kernel
-from unfold.kernels.swept import Swept, abs2, copy, inner, rebuild
+from unfold.kernels.support import Support, abs2, copy, inner, rebuild
 
-# The three sweeps of each kind of shake. A positive number heats: so many times the residual are added to it.
+# The three scans of each kind of shake. A positive number heats: so many times the residual are added to it.
 # A negative one floods: each column gains so many nats.
 SHAKES = ((30.0, 10.0, 3.0), (10.0, 5.0, 2.0), (-4.0, -3.0, -2.0), (100.0, 20.0, 4.0))
-FIRST_DROPPED, DROPPED, RECORDED = 6, 2, 3  # sweeps in a round
+FIRST_DROPPED, DROPPED, RECORDED = 6, 2, 3  # scans in a round
 PRECISE = 1e-5  # a ridge below which rounds are cheap, and one wrong support outweighs thousands of right ones
 CLEAR_GAIN = 8.0  # nats
-SOFTNESS = 2.0  # a round's weight is this root of its probability, which three sweeps only estimate
+SOFTNESS = 2.0  # a round's weight is this root of its probability, which three scans only estimate
 
 
 class Vectors(NamedTuple):
-    """One row for each vector, mostly as in `Swept` and `Chain`. The last four are filled in."""
+    """One row for each vector, mostly as in `Support` and `Chain`. The last four are filled in."""
 
     totals: np.ndarray  # with y's energy, and no work
     correlations: np.ndarray
@@ -42,7 +42,7 @@ class Vectors(NamedTuple):
     mass: np.ndarray  # the log probability around the best round's supports, up to a constant
 
 
-@kernel(foreign=(inspect.getsource(gibbs), inspect.getsource(swept_module)))
+@kernel(foreign=(inspect.getsource(gibbs), inspect.getsource(support_module)))
 def search_each(
     Phi: np.ndarray,
     gram: np.ndarray,
@@ -59,10 +59,10 @@ def search_each(
     sums = Moments(np.zeros((L, N), dtype), np.zeros((3, N)))
     for v in range(first, last):
         m, K = min(v, len(Phi) - 1), vectors.capacity[v]
-        posterior = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
-        swept = Swept(Phi[m], gram[m], vectors.correlations[v], vectors.slots[v, :K], *posterior, vectors.totals[v])
+        room = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
+        support = Support(Phi[m], gram[m], vectors.correlations[v], vectors.slots[v, :K], *room, vectors.totals[v])
         scratch = np.empty(N), np.empty(N, f32), np.empty(K, np.int64), np.ones(1, np.uint64)
-        chain = Chain(swept, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch)
+        chain = Chain(support, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch)
         found = Moments(vectors.x[v], vectors.rest[v])
         vectors.rounds[v], vectors.mass[v] = _search(chain, vectors.ridge[v], patience, most, found, sums)
 
@@ -73,11 +73,11 @@ def _search(chain: Chain, ridge: float, patience: int, most: int, found: Moments
 
     A precise or an ambiguous vector gets more patience. Also returns the best round's log probability.
     """
-    swept = chain.swept
-    rebuild(swept, swept.slots, ridge)
+    support = chain.support
+    rebuild(support, support.slots, ridge)
     held_ridge, held_mass = ridge, -1e300
     best, weight, rounds, last_gain = -1e300, 0.0, 0, 0
-    while rounds == 0 or (rounds < most and swept.totals.work < chain.budget):
+    while rounds == 0 or (rounds < most and support.totals.work < chain.budget):
         if rounds > last_gain + patience * (4 if held_ridge < PRECISE else 2 if _ambiguous(found) else 1):
             break
         if rounds:
@@ -90,10 +90,10 @@ def _search(chain: Chain, ridge: float, patience: int, most: int, found: Moments
         _blend(found.rest, new.rest, new_share / total)
         best, weight, rounds = max(best, mass), total, rounds + 1
         if uniform(chain.random) < _weight(mass - held_mass):
-            copy(chain.held, swept.slots)
-            held_ridge, held_mass = swept.totals.ridge, mass
+            copy(chain.held, support.slots)
+            held_ridge, held_mass = support.totals.ridge, mass
         else:
-            rebuild(swept, chain.held, held_ridge)
+            rebuild(support, chain.held, held_ridge)
     return rounds, best
 
 
@@ -123,9 +123,9 @@ def _blend(mean: np.ndarray, sums: np.ndarray, share: float) -> None:
 
 @inner
 def _shake(chain: Chain, strengths: tuple[float, ...]) -> None:
-    residual, room = residual_of(chain), max(2 * chain.swept.totals.size + 4, 24)
+    residual, room = residual_of(chain), max(2 * chain.support.totals.size + 4, 24)
     for strength in strengths:
-        sweep(chain, max(strength, 0.0) * residual, max(-strength, 0.0), room)
+        scan(chain, max(strength, 0.0) * residual, max(-strength, 0.0), room)
         if strength < 0:
             retune(chain)
 
@@ -135,7 +135,7 @@ def _round(chain: Chain, dropped: int, sums: Moments) -> float:
     """Let the chain settle, then record it. Returns the log probability around its supports."""
     mass = 0.0
     for step in range(dropped + RECORDED):
-        sweep(chain, 0.0, 0.0, float(len(chain.swept.slots)))
+        scan(chain, 0.0, 0.0, float(len(chain.support.slots)))
         if step or dropped == FIRST_DROPPED:  # just after a shake, the residual says little about the noise
             retune(chain)
         if step >= dropped:

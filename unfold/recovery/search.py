@@ -20,12 +20,12 @@ FIRST_RIDGE = 2.0**-7
 def search(measurement: Measurement, iterations: int | None = None, start: Solution | None = None) -> Solution:
     """Posterior means from so many rounds, or else until they bring no more, from `start`'s support or from none."""
     from unfold.kernels import search as kernel  # only those who need it wait for Numba
-    from unfold.kernels.swept import TOTALS
+    from unfold.kernels.support import TOTALS
 
-    matrix, given, y = measurement.operator, measurement.noise_var, in_double(measurement.y).cpu()
-    (Phi, gram), (batch, L, _), N, h = _on_cpu(matrix), y.shape, matrix.N, reals_per_entry(y) / 2
-    M = matrix.measurements().cpu().double().flatten().expand(batch)
-    y_energy = L * total(matrix.row_weight().cpu() * energy(y)).flatten()
+    Phi, given, y = measurement.operator, measurement.noise_var, in_double(measurement.y).cpu()
+    (dense, gram), (batch, L, _), N, h = _on_cpu(Phi), y.shape, Phi.N, reals_per_entry(y) / 2
+    M = Phi.measurements().cpu().double().flatten().expand(batch)
+    y_energy = L * total(Phi.row_weight().cpu() * energy(y)).flatten()
 
     rows, floor = M, 1e-12 * y_energy + 1e-30  # what the pivots can resolve
     if given is not None:
@@ -39,13 +39,13 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     totals["energy"] = y_energy.numpy()
     x, moments = y.new_zeros(batch, L, N), y.real.new_zeros(batch, 3, N)
     rounds, mass = torch.zeros_like(capacity), torch.zeros_like(floor)
-    arrays = y.conj() @ Phi, rows, floor, zeros, capacity, slots, ridge, x, moments, rounds, mass
+    arrays = y.conj() @ dense, rows, floor, zeros, capacity, slots, ridge, x, moments, rounds, mass
     vectors = kernel.Vectors(totals, *(array.contiguous().numpy() for array in arrays))
     limits, at_once = (iterations or PATIENCE, iterations or MOST_ROUNDS, BUDGET), 1 + 2**22 // (N * slots.shape[1])
 
     def work(first: int, last: int) -> None:
         for begin in range(first, last, at_once):  # Ctrl-C is noticed only between calls
-            kernel.search_each(Phi.numpy(), gram.numpy(), vectors, begin, min(begin + at_once, last), h, *limits)
+            kernel.search_each(dense.numpy(), gram.numpy(), vectors, begin, min(begin + at_once, last), h, *limits)
 
     share(work, batch, 2000 * N)
 
@@ -64,11 +64,11 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
 
 
 @once
-def _on_cpu(matrix: Operator) -> tuple[Tensor, Tensor]:
+def _on_cpu(Phi: Operator) -> tuple[Tensor, Tensor]:
     """The columns and their Gram matrix. If that would dwarf them it has no rows, and each is computed when needed."""
-    Phi = in_double(matrix.dense()).cpu().resolve_conj().contiguous()
-    stored = max(4 * matrix.M, 4096 if matrix.shared else 0) >= matrix.N
-    return Phi, (Phi.mH @ Phi).contiguous() if stored else Phi.new_empty(len(Phi), 0, matrix.N)
+    dense = in_double(Phi.dense()).cpu().resolve_conj().contiguous()
+    stored = max(4 * Phi.M, 4096 if Phi.shared else 0) >= Phi.N
+    return dense, (dense.mH @ dense).contiguous() if stored else dense.new_empty(len(dense), 0, Phi.N)
 
 
 def _start(start: Solution | None, capacity: Tensor) -> tuple[Tensor, Tensor]:

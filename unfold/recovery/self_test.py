@@ -32,9 +32,9 @@ def easy_count(Phi: Operator) -> Tensor:
 
 
 @once
-def overconfidence(matrix: Operator) -> Tensor:
+def overconfidence(A: Operator) -> Tensor:
     """How many times the true error exceeds the expected one, at the worse SNR, as (1 or batch,). 1 if not tested."""
-    Phi = matrix.normalised(True).rotation(False).Phi
+    Phi = A.normalised(True).rotation(False).Phi
     cosines = _nearest_cosines(Phi)
     factors = cosines.new_ones(len(cosines))
     for suspect in (cosines.amax(-1) > HARMLESS_COSINE).nonzero().flatten().tolist():
@@ -66,12 +66,11 @@ def _tested(Phi: Operator, cosines: Tensor) -> Tensor:
     order = torch.rand(len(snr_db), 1, Phi.N, generator=generator).argsort().to(device)
     for turn, column in enumerate(cosines.topk(min(4, Phi.N)).indices):
         order[turn::4, 0, column] = 0
-    kind = torch.complex64 if Phi.dense().is_complex() else torch.float32
-    x, noise = (torch.randn(len(order), 1, n, generator=generator, dtype=kind).to(Phi.dense()) for n in (Phi.N, Phi.M))
-    x = x * (order < easy_count(Phi))
-    noise = (
-        noise.sgn() * (squared_norm(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()
-    )  # a row may stand for many
+    kind = torch.complex64 if Phi.dtype.is_complex else torch.float32
+    draws = torch.randn(len(order), 1, Phi.N, generator=generator, dtype=kind).to(device, Phi.dtype)
+    signs = torch.randn(len(order), 1, Phi.M, generator=generator, dtype=kind).to(device, Phi.dtype).sgn()
+    x = draws * (order < easy_count(Phi))
+    noise = signs * (squared_norm(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()  # a row may stand for many
 
     measurement = Measurement(Phi(x) + noise, Phi).at_unit_power()
     assert measurement.unit is not None

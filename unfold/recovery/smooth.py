@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, reals_per_entry, total
+from unfold.algebra import energy, reals_per_entry, rows_of, total
 from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
 from unfold.layers.parts import gaussian
 from unfold.machine.memory import chunk_size
@@ -42,13 +42,14 @@ def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Sol
 
 
 def _at_a_glance(searched: Solution, measurement: Measurement) -> Solution:
-    hopeful = _lead(_smooth(measurement, GLANCE), searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.operator))
-    return redo(hopeful, _in_full, searched, measurement)
+    glance, state = _smooth(measurement)
+    hopeful = _lead(glance, searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.operator))
+    return redo(hopeful, lambda *some: _in_full(*some, rows_of(state, hopeful.nonzero()[:, 0])), searched, measurement)
 
 
-def _in_full(searched: Solution, measurement: Measurement) -> Solution:
+def _in_full(searched: Solution, measurement: Measurement, glanced: ExactState) -> Solution:
     """The smooth answer where it is the likelier or, being about as likely, expects a small or the smaller error."""
-    smooth = _smooth(measurement, ITERATIONS).after(searched)
+    smooth = _smooth(measurement, glanced)[0].after(searched)
     error = expected_error(smooth, measurement)
     Phi = measurement.operator  # if its columns are independent, a small error may only say that the noise was fitted
     safer = error < expected_error(searched, measurement).clamp(SMALL, GROSS)
@@ -63,13 +64,12 @@ def _lead(smooth: Solution, searched: Solution) -> Tensor:
     return (searched.nats - smooth.nats - 8) / total(searched.nonzero)
 
 
-def _smooth(measurement: Measurement, iterations: int) -> Solution:
-    """The answer to a whitened measurement, with an upper bound on -log p(y) under this prior."""
+def _smooth(measurement: Measurement, glanced: ExactState | None = None) -> tuple[Solution, ExactState]:
+    """The answer at a glance or, going on from one, in full. Its `nats` are an upper bound."""
     Phi, D = measurement.operator, reals_per_entry(measurement.y)
-    step = LaplaceStep(Phi)
-    layer = ExactSbl(step, "whitened")
-    state = layer.init(measurement)._replace(prior_var=step.scale * Phi.N / total(step.weight))
-    for _ in range(iterations):
+    layer = ExactSbl(step := LaplaceStep(Phi), "whitened")
+    state = glanced or layer.init(measurement)._replace(prior_var=step.scale * Phi.N / total(step.weight))
+    for _ in range(ITERATIONS - GLANCE if glanced else GLANCE):
         before, state = state, layer(state, measurement)
 
     # The prior lies above a Gaussian with the variances `prior_var`, times a factor that depends only on z.
@@ -79,8 +79,8 @@ def _smooth(measurement: Measurement, iterations: int) -> Solution:
     normaliser = math.lgamma(D) - math.lgamma(D / 2) + math.log(2) - D / 2 * math.log(2 * D)
     nats = D / 2 * total(Phi.row_weight() * (log_determinants + misfits)) + total(D / 2 * (z - z.log()) + normaliser)
 
-    x_var, count = posterior_var(state), torch.full_like(nats, iterations, dtype=torch.long)
-    return Solution(state.x, x_var, state.noise_var.expand_as(nats), count, 0 * count, torch.ones_like(x_var), nats)
+    x, x_var, count = state.x, posterior_var(state), measurement.full(ITERATIONS if glanced else GLANCE).long()
+    return Solution(x, x_var, state.noise_var.expand_as(nats), count, 0 * count, torch.ones_like(x_var), nats), state
 
 
 class LaplaceStep(nn.Module):

@@ -1,4 +1,4 @@
-"""The Gaussian posterior on one support S, kept up to date while columns come and go (the sweep operator).
+"""One support S and the Gaussian posterior on it, kept up to date by pivots while columns come and go.
 
 With unit columns Phi, G = Phi^H Phi and H = G_SS + ridge I, it holds
 
@@ -23,7 +23,7 @@ _BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "
 inner: Any = njit(fastmath=True, error_model="numpy", **_BARE)
 
 
-class Swept(NamedTuple):
+class Support(NamedTuple):
     Phi: np.ndarray  # (M, N)
     gram: np.ndarray  # (N, N), or (0, N) if its rows are to be computed when they are needed
     correlations: np.ndarray  # (L, N): y^H Phi
@@ -41,54 +41,54 @@ def abs2(z: Any) -> Any:
 
 
 @inner
-def add(swept: Swept, slot: int, j: int) -> None:
+def add(support: Support, slot: int, j: int) -> None:
     """Put column j into an empty slot, unless rounding has made it depend on the support."""
-    if not swept.diagonal[j] > 0:
+    if not support.diagonal[j] > 0:
         return
-    table, L = swept.table, len(swept.correlations)
-    row, gram_row = table[L + slot], swept.gram_row
-    _load_gram_row(swept, j)
+    table, L = support.table, len(support.correlations)
+    row, gram_row = table[L + slot], support.gram_row
+    _load_gram_row(support, j)
     copy(row, gram_row)
-    for other, i in enumerate(swept.slots):
+    for other, i in enumerate(support.slots):
         if i != EMPTY:
             _subtract(row, gram_row[i], table[L + other])
-    for other, i in enumerate(swept.slots):
+    for other, i in enumerate(support.slots):
         if i != EMPTY:
             row[i] = np.conj(table[L + other, j])
-    _pivot(swept, row, j)
-    swept.slots[slot] = j
-    swept.totals.size += 1
+    _pivot(support, row, j)
+    support.slots[slot] = j
+    support.totals.size += 1
 
 
 @inner
-def remove(swept: Swept, slot: int) -> None:
-    j, swept.slots[slot] = swept.slots[slot], EMPTY
-    swept.totals.size -= 1
-    _pivot(swept, swept.table[len(swept.correlations) + slot], j)
+def remove(support: Support, slot: int) -> None:
+    j, support.slots[slot] = support.slots[slot], EMPTY
+    support.totals.size -= 1
+    _pivot(support, support.table[len(support.correlations) + slot], j)
 
 
 @inner
-def rebuild(swept: Swept, slots: np.ndarray, ridge: float) -> None:
+def rebuild(support: Support, slots: np.ndarray, ridge: float) -> None:
     """Start afresh with these columns, which also sheds the rounding errors of earlier pivots."""
-    totals = swept.totals
+    totals = support.totals
     totals.ridge, totals.size, totals.residual, totals.log_det = ridge, 0, totals.energy, 0
-    fill(swept.diagonal, 1 + ridge)
-    for snapshot, correlation in enumerate(swept.correlations):
-        copy(swept.table[snapshot], correlation)
-    copy(swept.spare_slots, slots)
-    fill(swept.slots, EMPTY)
-    for slot, j in enumerate(swept.spare_slots):
+    fill(support.diagonal, 1 + ridge)
+    for snapshot, correlation in enumerate(support.correlations):
+        copy(support.table[snapshot], correlation)
+    copy(support.spare_slots, slots)
+    fill(support.slots, EMPTY)
+    for slot, j in enumerate(support.spare_slots):
         if j != EMPTY:
-            add(swept, slot, j)
+            add(support, slot, j)
 
 
 @inner
-def _pivot(swept: Swept, row: np.ndarray, j: int) -> None:
+def _pivot(support: Support, row: np.ndarray, j: int) -> None:
     """Eliminate entry j, whose `row` is in no filled slot, from all the others."""
-    diagonal, totals, L = swept.diagonal, swept.totals, len(swept.correlations)
+    diagonal, totals, L = support.diagonal, support.totals, len(support.correlations)
     inverse = 1 / diagonal[j]
-    for position, other in enumerate(swept.table):
-        if position < L or swept.slots[position - L] != EMPTY:
+    for position, other in enumerate(support.table):
+        if position < L or support.slots[position - L] != EMPTY:
             entry = other[j]
             _subtract(other, entry * inverse, row)
             other[j] = entry * abs(inverse)
@@ -103,14 +103,14 @@ def _pivot(swept: Swept, row: np.ndarray, j: int) -> None:
 
 
 @inner
-def _load_gram_row(swept: Swept, j: int) -> None:
-    if len(swept.gram):
-        copy(swept.gram_row, swept.gram[j])
+def _load_gram_row(support: Support, j: int) -> None:
+    if len(support.gram):
+        copy(support.gram_row, support.gram[j])
     else:
-        fill(swept.gram_row, 0)
-        for row in swept.Phi:
-            _subtract(swept.gram_row, -np.conj(row[j]), row)
-        swept.totals.work += swept.Phi.size
+        fill(support.gram_row, 0)
+        for row in support.Phi:
+            _subtract(support.gram_row, -np.conj(row[j]), row)
+        support.totals.work += support.Phi.size
 
 
 @inner

@@ -44,7 +44,8 @@ def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Sol
 def _at_a_glance(searched: Solution, measurement: Measurement) -> Solution:
     glance, state = _smooth(measurement)
     hopeful = _lead(glance, searched) > -3 * MARGIN * (1 + has_weak_columns(measurement.operator))
-    return redo(hopeful, lambda *some: _in_full(*some, rows_of(state, hopeful.nonzero()[:, 0])), searched, measurement)
+    state = rows_of(state, hopeful.nonzero()[:, 0])
+    return redo(hopeful, lambda sparse, some: _in_full(sparse, some, state), searched, measurement)
 
 
 def _in_full(searched: Solution, measurement: Measurement, glanced: ExactState) -> Solution:

@@ -61,6 +61,7 @@ METHODS: dict[str, Callable[..., Layer]] = {
     "omp": lambda: Omp(),
     "lmmse": lambda prior=None: Lmmse(prior),
 }
+TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")  # in comparisons
 OPTION_TYPES = {"prior": Prior | None, "normalise": bool, "step": float | None, "penalty": float | None}
 
 

@@ -11,7 +11,7 @@ from unfold.errors import require
 from unfold.layers.base import Layer
 from unfold.layers.seq_vampire import SequentialVampire
 from unfold.machine.memory import require_memory
-from unfold.methods import solver
+from unfold.methods import TOLD_THE_PRIOR, solver
 from unfold.models import Facts
 from unfold.network.checkpoint import load
 from unfold.network.network import Network
@@ -22,7 +22,6 @@ from unfold.settings.paths import PRETRAINED
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 HERE = "on this problem"
-TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")
 # Enough for each method to reach its best on ordinary problems.
 ITERATIONS = {"amp_sbl": 60, "save_sbl": 40, "uamp_sbl": 100, "em_sbl": 30, "mackay_sbl": 20, "vamp": 30, "amp": 40}
 ITERATIONS |= {"ep": 10, "vampire": 10, "seq_vampire": 10, "ista": 1000, "fista": 300, "lmmse": 1}

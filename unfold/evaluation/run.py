@@ -4,7 +4,6 @@ import itertools
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ from unfold.problems import seeds
 from unfold.problems.problem import Problem
 from unfold.problems.source import Source
 from unfold.settings.config import EvaluateConfig, merged, problem_config
+from unfold.training import run as training
 
 VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point is chosen
 
@@ -86,7 +86,7 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
         if "method" in entry:
             _contender(entry, config, problems[0], device, Path())
         else:
-            _training().require_trainable(entry["model"], problems[0], device, _options(entry))
+            training.require_trainable(entry["model"], problems[0], device, _options(entry))
 
     folder = new_folder(config.out, "reports", problem.config.name)
     settings = without_folders(asdict(replace(config, problem=problem.config, methods=[e["label"] for e in entries])))
@@ -224,14 +224,8 @@ def _contender(
 
 def _trained(entry: dict[str, Any], problem: Source, device: torch.device, folder: Path) -> Network:
     options, out = _options(entry), folder / entry["label"]
-    return _training().train(entry["model"], problem, device=str(device), out=out, quiet=True, **options).to(device)
+    return training.train(entry["model"], problem, device=str(device), out=out, quiet=True, **options).to(device)
 
 
 def _options(entry: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key not in ("method", "model", "label")}
-
-
-def _training() -> ModuleType:
-    from unfold.training import run  # training shows its result with this package's figures
-
-    return run

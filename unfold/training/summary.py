@@ -6,8 +6,8 @@ from pathlib import Path
 from tabulate import tabulate
 from torch.utils.tensorboard import SummaryWriter
 
-from unfold.evaluation.contenders import untrained
-from unfold.evaluation.figures import curves_figure
+from unfold.files.plots import curves_figure
+from unfold.methods import TOLD_THE_PRIOR, solver
 from unfold.models import baselines
 from unfold.network.network import Network
 from unfold.problems.source import Batch
@@ -22,12 +22,13 @@ def summarise(
     folder: Path | None,
     quiet: bool,
 ) -> None:
-    classical = baselines(network.config["model"])[0]
-    solver = untrained(classical, network.facts, True, network.depth).network.to(network.device)
+    classical, facts = baselines(network.config["model"])[0], network.facts
+    layer = solver(classical, facts.is_complex, **({"prior": facts.prior} if classical in TOLD_THE_PRIOR else {}))
+    repeated = Network([layer], facts, {"layers": network.depth, "model": {"tied": True}}).to(network.device)
     curves = {
         "trained": trained_db,
         "untrained": progress.untrained_db,
-        classical: decibels(validation_errors(solver, validation, network.depth)),
+        classical: decibels(validation_errors(repeated, validation, network.depth)),
     }
     if folder is not None:
         with SummaryWriter(str(folder)) as writer:

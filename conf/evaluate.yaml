@@ -1,6 +1,6 @@
-# Every setting and its default is in unfold/config.py; `python evaluate.py --help` prints them.
+# Every setting and its default is in unfold/settings/config.py; `python evaluate.py --help` prints them.
 defaults:
-  - evaluate_schema
+  - unfold_evaluate_schema
   - common
   - _self_
   - problem: bernoulli_gaussian

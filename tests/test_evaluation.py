@@ -10,6 +10,7 @@ from support import QUICK, small_problem
 import unfold
 from unfold.evaluation import figures, monte_carlo, run
 from unfold.evaluation.metrics import Interval, RatioTally
+from unfold.evaluation.suitability import problem_of
 
 BRIEFLY = {key: value for key, value in QUICK.items() if key != "quiet"}
 
@@ -220,8 +221,8 @@ def test_a_moved_file_is_asked_for_only_if_it_is_needed(no_figures):
     network, moved = unfold.load("run"), {"signal_file": "moved/own.npz:X"}
     for changes, key in (({}, "signal_file"), (moved | {"shape": [4, 5]}, "matrix_file")):
         with pytest.raises(unfold.InputError, match=f"say where it is with problem.{key}="):
-            run.problem_of(network, 0, **changes)
-    unfold.evaluate(network, run.problem_of(network, 0, **moved), [], trials=9, out="report", quiet=True)
+            problem_of(network, 0, **changes)
+    unfold.evaluate(network, problem_of(network, 0, **moved), [], trials=9, out="report", quiet=True)
     assert "signal_file: own.npz:X" in Path("report/config.yaml").read_text()
 
 

@@ -23,6 +23,7 @@ from support import ENVIRONMENT, QUICK, ROOT, arguments, sparse_problem
 
 import unfold
 from unfold.cli import evaluate, recover, train
+from unfold.settings.config import preset
 from unfold.training import run as training
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -146,8 +147,7 @@ def test_the_own_signals_example_beats_solvers_that_know_no_examples(monkeypatch
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf/experiment").glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_experiments_run(path, short_training, monkeypatch):
-    """Each file's second line names its command."""
-    if "train.py" in path.read_text().splitlines()[1]:
+    if preset("experiment", path.stem)["command"] == "train":
         call(train, [f"experiment={path.stem}", "layers=2", "out=run"], monkeypatch)
         assert unfold.load("run").depth == 2
     else:

@@ -158,7 +158,6 @@ MODELS = {
     "lista": Model(lista, ("ista", "fista")),
     "alista": Model(alista, ("ista", "fista")),
 }
-CUSTOM = "custom"
 
 
 def baselines(model: dict[str, Any]) -> tuple[str, ...]:

@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=activity: exact layers, which miss fewer users than the fast ones.
+# Exact layers, which miss fewer users than the fast ones.
 defaults:
   - override /problem: activity
   - override /model: exact_sbl
+command: train
 model:
   tied: false
 training:

@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=doa: exact layers, as neighbouring steering vectors are almost parallel.
+# Exact layers, as neighbouring steering vectors are almost parallel.
 defaults:
   - override /problem: doa
   - override /model: exact_sbl
+command: train
 model:
   tied: false
   hidden: 16

@@ -1,5 +1,6 @@
 # @package _global_
-# python evaluate.py experiment=lamp_benchmark: the comparison of Borgerding, Schniter and Rangan, 250x500 at 40 dB.
+# The comparison of Borgerding, Schniter and Rangan, 250x500 at 40 dB.
+command: evaluate
 problem:
   m: 250
   "n": 500

@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=mmwave: an M-step that pools each angle's neighbours, as off-grid paths leak into them.
+# An M-step that pools each angle's neighbours, as off-grid paths leak into them.
 defaults:
   - override /problem: mmwave
   - override /model: vamp_sbl
+command: train
 model:
   neighbours: 1
 layers: 10

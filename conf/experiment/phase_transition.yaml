@@ -1,5 +1,6 @@
 # @package _global_
-# python evaluate.py experiment=phase_transition: the share of vectors recovered, against M / N and sparsity.
+# The share of vectors recovered, against M / N and sparsity.
+command: evaluate
 problem:
   "n": 200
   snr_db: 60

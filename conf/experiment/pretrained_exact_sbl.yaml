@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=pretrained_exact_sbl: exact layers for any matrix.
+# Exact layers for any matrix.
 defaults:
   - override /problem: mixture
   - override /model: exact_sbl
+command: train
 problem:
   matrix: coherent
   m: 64

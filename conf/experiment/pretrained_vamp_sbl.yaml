@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=pretrained_vamp_sbl: the fast layers of unfold.recover.
+# The fast layers of unfold.recover.
 defaults:
   - override /problem: mixture
   - override /model: vamp_sbl
+command: train
 model:
   tied: true
   hidden: 64

@@ -1,5 +1,6 @@
 # @package _global_
-# python evaluate.py experiment=sbl_fig3a: Fig. 3a of the SBL paper, NMSE against iteration at a condition number of 1.
+# Fig. 3a of the SBL paper, NMSE against iteration at a condition number of 1.
+command: evaluate
 problem:
   kappa: 1
 methods:

@@ -1,8 +1,9 @@
 # @package _global_
-# python evaluate.py experiment=sbl_fig3b: Fig. 3b of the SBL paper, at condition numbers of 1 and 100.
+# Fig. 3b of the SBL paper, at condition numbers of 1 and 100.
 defaults:
   - sbl_fig3a
   - _self_
+command: evaluate
 sweep:
   kappa: [1, 100]
 plot: iteration

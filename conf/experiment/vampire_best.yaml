@@ -1,8 +1,9 @@
 # @package _global_
-# python train.py experiment=vampire_best: the lowest SER, from scalars that serve any matrix of the paper's kind.
+# The lowest SER, from scalars that serve any matrix of the paper's kind.
 defaults:
   - override /problem: ternary
   - override /model: vampire
+command: train
 problem:
   redraw: true
 model:

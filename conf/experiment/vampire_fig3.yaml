@@ -1,8 +1,9 @@
 # @package _global_
-# python evaluate.py experiment=vampire_fig3: Fig. 3 of the VAMPire paper, SER against outer iteration.
+# Fig. 3 of the VAMPire paper, SER against outer iteration.
 # The paper takes trials=1000000, which wants a GPU.
 defaults:
   - override /problem: ternary
+command: evaluate
 problem:
   redraw: true
 methods:

@@ -1,8 +1,9 @@
 # @package _global_
-# python evaluate.py experiment=vampire_fig4: Fig. 4 of the VAMPire paper, SER against inner iteration.
+# Fig. 4 of the VAMPire paper, SER against inner iteration.
 # A parallel iteration counts as N = 100 inner ones. The paper takes trials=1000000, which wants a GPU.
 defaults:
   - override /problem: ternary
+command: evaluate
 problem:
   redraw: true
 methods:

@@ -1,5 +1,6 @@
 # @package _global_
-# python evaluate.py experiment=vampire_gaussian: the printed crossovers against the bounded one, on Gaussian non-zeros.
+# The printed crossovers against the bounded one, on Gaussian non-zeros.
+command: evaluate
 problem:
   m: 50
   "n": 100

@@ -1,29 +1,21 @@
 """`python evaluate.py` and `unfold-evaluate`."""
 
-from dataclasses import asdict
-
-from omegaconf import DictConfig
-
-from unfold.cli.overrides import launch, problem_changes, resolved, typed_keys
-from unfold.evaluation.run import problem_of, run
+from unfold.cli.overrides import launch
+from unfold.evaluation.run import run
+from unfold.evaluation.suitability import problem_asked_for
 from unfold.network.checkpoint import load, newest_run
-from unfold.problems.problem import Problem
 from unfold.settings.config import EvaluateConfig
+from unfold.settings.resolving import Settings, resolve
 
 
 def main() -> None:
-    launch("evaluate", EvaluateConfig, task)
+    launch(EvaluateConfig, task)
 
 
-def task(composed: DictConfig) -> None:
-    config = resolved(composed)
+def task(said: Settings, composed: Settings) -> None:
+    config = resolve(EvaluateConfig, said, composed)
     if config.checkpoint is None and config.methods is None:
         config.checkpoint = str(newest_run())
         print(f"Evaluating the newest run, {config.checkpoint}")
-    if config.checkpoint is None:
-        run(config, Problem(config.problem, config.seed), None)
-        return
-    network = load(config.checkpoint)
-    whole_problem = {"problem", "experiment"} & set(typed_keys())
-    changes = asdict(config.problem) if whole_problem else problem_changes(config)
-    run(config, problem_of(network, config.seed, **changes), network)
+    network = None if config.checkpoint is None else load(config.checkpoint)
+    run(config, problem_asked_for(config, said, network), network)

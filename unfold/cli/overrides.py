@@ -5,14 +5,13 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from fractions import Fraction
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -20,40 +19,48 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
-from unfold.errors import InputError, require
-from unfold.settings.config import FILE_KEYS, in_plain_words
+from unfold.errors import InputError
+from unfold.settings.config import FILE_KEYS, in_plain_words, presets, uninterpolated
 from unfold.settings.paths import CONF
+from unfold.settings.resolving import Settings, require_own_experiment
 
 PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_KEYS))
 
 
-def launch(name: str, schema: type, task: Callable[[DictConfig], None]) -> None:
-    """Compose conf/<name>.yaml with the command line and run `task`, once or for each job of a multirun."""
-    ConfigStore.instance().store(f"{name}_schema", schema)
-    sweeping = bool({"-m", "--multirun"} & set(sys.argv))
+def launch(schema: Any, task: Callable[[Settings, Settings], object]) -> None:
+    """Run `task` on what was typed and on what Hydra composed with it: once, or for each job of a multirun."""
     flags = [argument for argument in sys.argv[1:] if argument in ("-m", "--multirun")]  # Hydra wants them first
-    others = [_as_meant(argument, schema, sweeping) for argument in sys.argv[1:] if argument not in flags]
-    sys.argv[1:] = flags + [_quoted(argument, sweeping) for argument in others]
+    others = [_as_meant(argument, schema, bool(flags)) for argument in sys.argv[1:] if argument not in flags]
+    sys.argv[1:] = flags + [_quoted(argument, bool(flags)) for argument in others]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
 
     def job(composed: DictConfig) -> None:  # launchers pickle it, which a context manager as a decorator prevents
         with one_line_errors():
-            task(composed)
+            settings: Any = OmegaConf.to_container(composed, resolve=True)
+            task(_typed(settings), settings)
 
     with one_line_errors():
-        _require_own_experiment(name)
+        for name in presets("experiment"):
+            if f"experiment={name}" in others:
+                require_own_experiment(schema.command, name)
         try:
-            hydra.main(str(CONF), name, version_base="1.3")(job)()
+            hydra.main(str(CONF), schema.command, version_base="1.3")(job)()
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(_shortened(error)) from None
 
 
-def _require_own_experiment(command: str) -> None:
-    """An experiment's file names its command in a comment."""
-    other = "train" if command == "evaluate" else "evaluate"
-    for path in (CONF / "experiment").glob("*.yaml"):
-        if (typed := f"experiment={path.stem}") in sys.argv:
-            require(f"# python {other}.py" not in path.read_text(encoding="utf-8"), f"{typed} belongs to {other}.py")
+def _typed(composed: Settings) -> Settings:
+    """The settings that this job's command line names. In a multirun, each job also gets a folder of its own."""
+    job, said = HydraConfig.get(), Settings()
+    for override in job.overrides.task:
+        group, key, *_ = *override.partition("=")[0].lstrip("+~").split("."), "name"  # model=lamp says model.name
+        value = composed.get(group)
+        if isinstance(value, dict) and key in value:
+            value = said.get(group, {}) | {key: value[key]}
+        said[group] = value
+    if job.mode == RunMode.MULTIRUN and "resume" not in said:
+        said["out"] = Path(said["out"], str(job.job.num)) if said.get("out") else job.runtime.output_dir
+    return said
 
 
 def _as_meant(argument: str, schema: Any, sweeping: bool) -> str:
@@ -92,8 +99,8 @@ def _quoted(argument: str, sweeping: bool) -> str:
 
 
 def _literal(text: str) -> str:
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # no interpolation
-    return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), text) + "'"
+    escaped = re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + ("\\'" if match[2] else ""), uninterpolated(text))
+    return f"'{escaped}'"
 
 
 def _shortened(error: Exception) -> str:
@@ -101,38 +108,9 @@ def _shortened(error: Exception) -> str:
     if match := re.match(r"Could not override '(.*?)'\.$", lines[0]):
         return f"there is no setting {match[1]!r}: --help lists them"
     if match := re.search(r"Could not find '(.*)/(.*)'", lines[0]):
-        choices = ", ".join(sorted(path.stem for path in (CONF / match[1]).glob("*.yaml")))
-        return f"unknown {match[1]} {match[2]!r}: choose from {choices}"
+        return f"unknown {match[1]} {match[2]!r}: choose from {', '.join(presets(match[1]))}"
     if (match := re.match(r"Error merging override \+*(.*?)=", lines[0])) and error.__cause__:
         return in_plain_words(match[1], error.__cause__)
     if match := re.match(r"Ambiguous value for argument '(.*)'", lines[0]):
         return f"{match[1]} gives several values: add --multirun to run a job for each"
     return lines[0]
-
-
-def typed_keys() -> list[str]:
-    """The keys that this job's command line overrides."""
-    return [override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task]
-
-
-def resolved(composed: DictConfig) -> Any:
-    """The settings as their dataclass. In a multirun, each job gets a folder of its own."""
-    config: Any = OmegaConf.to_object(composed)
-    for key in typed_keys():  # Hydra lets "+" add a key that nothing reads
-        owner: Any = config
-        for part in key.split("."):
-            known = not is_dataclass(owner) or part in ("experiment", *(field.name for field in fields(owner)))
-            require(known, f"there is no setting {key!r}: --help lists them")
-            owner = getattr(owner, part, None)
-    config.problem = config.problem.changed(**problem_changes(config))
-    job = HydraConfig.get()
-    if job.mode == RunMode.MULTIRUN and "out" in typed_keys():
-        config.out = str(Path(config.out, str(job.job.num)))
-    elif job.mode == RunMode.MULTIRUN and "resume" not in typed_keys():
-        config.out = job.runtime.output_dir
-    return config
-
-
-def problem_changes(config: Any) -> dict[str, Any]:
-    keys = [key.removeprefix("problem.") for key in typed_keys() if key.startswith("problem.")]
-    return {key: getattr(config.problem, key) for key in keys}

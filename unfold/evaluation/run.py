@@ -18,7 +18,7 @@ from unfold.evaluation.fitted import FittedLmmse
 from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
-from unfold.evaluation.suitability import as_trained, obstacle, problem_of, require_testable
+from unfold.evaluation.suitability import as_trained, obstacle, problem_asked_for, require_testable
 from unfold.evaluation.verdicts import CHECKPOINT
 from unfold.files.storage import new_folder, require_unused
 from unfold.machine.arithmetic import plain_arithmetic
@@ -31,7 +31,8 @@ from unfold.network.network import Network
 from unfold.problems import seeds
 from unfold.problems.problem import Problem
 from unfold.problems.source import Source
-from unfold.settings.config import EvaluateConfig, merged, problem_config
+from unfold.settings.config import EvaluateConfig
+from unfold.settings.resolving import resolve
 from unfold.training import run as training
 
 VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point is chosen
@@ -49,17 +50,16 @@ def evaluate(
     """Compare a network, classical solvers and bounds on the same fresh vectors, and write a report's folder.
 
     `problem` is by default the network's own. Each of `methods` is a name, or a mapping with a `method` (a name or
-    your own layer) or a `model` to train, a `label` and options. `settings` are those of evaluate.py, such as `trials`.
+    your own layer) or a `model` to train, a `label` and options. `settings` are those of evaluate.py, such as `trials`
+    or `experiment`.
     """
-    config = merged(EvaluateConfig, settings)
-    config.methods, config.out = [methods] if isinstance(methods, str) else methods, None if out is None else str(out)
+    said = settings | {"out": out} | ({"problem": {"name": problem}} if isinstance(problem, str) else {})
+    config = resolve(EvaluateConfig, said)
+    if methods is not None:  # they may hold layers and priors, which OmegaConf cannot
+        config.methods = [methods] if isinstance(methods, str) else methods
     network = checkpoint if checkpoint is None or isinstance(checkpoint, Network) else load(checkpoint)
     if problem is None or isinstance(problem, str):
-        named = problem_config(problem or "bernoulli_gaussian")
-        if network is None:
-            problem = Problem(named, config.seed)
-        else:
-            problem = problem_of(network, config.seed, **(asdict(named) if problem else {}))
+        problem = problem_asked_for(config, said, network)
     return run(config, problem, network, quiet)
 
 

@@ -1,5 +1,6 @@
 """A network's own problem, and which others it may be tested on."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,7 +12,17 @@ from unfold.operators.dictionaries import same_dictionary
 from unfold.problems.problem import Matrices, Problem
 from unfold.problems.signals import Examples
 from unfold.problems.source import Source
-from unfold.settings.config import FILE_KEYS, OWN_PRIOR, ProblemConfig
+from unfold.settings.config import FILE_KEYS, OWN_PRIOR, EvaluateConfig, ProblemConfig
+from unfold.settings.resolving import Settings
+
+
+def problem_asked_for(config: EvaluateConfig, said: Settings, network: Network | None) -> Source:
+    """A network brings its problem. Single settings change that, and a preset or an experiment replaces it."""
+    if network is None:
+        return Problem(config.problem, config.seed)
+    changes = said.get("problem", {})
+    replaced = "name" in changes or "experiment" in said
+    return problem_of(network, config.seed, **(asdict(config.problem) if replaced else changes))
 
 
 def problem_of(network: Network, seed: int, **changes: Any) -> Source:

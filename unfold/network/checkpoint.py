@@ -14,13 +14,13 @@ from unfold.files.storage import atomic_write
 from unfold.layers.base import Layer
 from unfold.layers.slots import LearnedGains
 from unfold.machine.arithmetic import plain_arithmetic
-from unfold.models import CUSTOM, Facts, build_layers
+from unfold.models import Facts, build_layers
 from unfold.network.locations import located, without_folders
 from unfold.network.network import Network
 from unfold.network.upgrades import VERSION, upgraded
 from unfold.operators.structured import Kronecker
 from unfold.priors import Prior
-from unfold.settings.config import completed
+from unfold.settings.config import CUSTOM, completed
 
 FORMAT = "unfold"
 MODEL_FILE, STATE_FILE, CONFIG_FILE = "model.ckpt", "state.ckpt", "config.yaml"

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from unfold.errors import InputError, require, require_choice
@@ -13,8 +14,9 @@ Config = TypeVar("Config")
 FILE_KEYS = ("matrix_file", "signal_file", "dictionary_file")
 MATRIX_KEYS = ("m", "n", "matrix", "kappa", "power_profile", "redraw")  # what a generated matrix follows
 
+CUSTOM = "custom"  # a stored config's model, if that was given in Python
 OWN_PRIOR, OWN_SIGNALS = "own_prior", "own_signals"  # a stored config's `signal`, if that was given in Python
-WITHOUT_PRIOR = "multipath", OWN_SIGNALS  # signals that are not drawn from the setting's prior
+WITHOUT_PRIOR = "multipath", OWN_SIGNALS  # signals that are not drawn from the prior in the problem's facts
 
 
 def _require_at_least(config: object, prefix: str, **bounds: float) -> None:
@@ -61,16 +63,13 @@ class ProblemConfig:
         A new `matrix_file` takes the place of whatever was set for the matrix before.
         """
         for name in changes:
-            require_choice("problem setting", name, [field.name for field in fields(self)])
-        values = {name: value for name, value in changes.items() if name not in FILE_KEYS}
-        checked = merged(ProblemConfig, values)
-        changes |= {name: getattr(checked, name) for name in values}
+            require_choice("problem setting", name, vars(self))
         if changes.get("matrix_file") is not None:
             changes = {key: getattr(problem_config(self.name), key) for key in MATRIX_KEYS} | changes
         for name, other in (("snr_db", "noise_var"), ("noise_var", "snr_db")):
             if changes.get(name) is not None:
                 changes.setdefault(other, None)
-        config = replace(self, **changes)
+        config = merged(ProblemConfig, asdict(self) | changes)
         for key in FILE_KEYS:
             if (spec := getattr(config, key)) is not None:
                 path, variable = split_spec(spec)
@@ -116,6 +115,7 @@ class TrainingConfig:
 
 @dataclass
 class TrainConfig:
+    command: str = "train"  # an experiment names the one that it is for
     problem: ProblemConfig = field(default_factory=ProblemConfig)
     model: dict[str, Any] = field(default_factory=dict)  # name, tied, and the options in conf/model/
     training: TrainingConfig = field(default_factory=TrainingConfig)
@@ -146,6 +146,7 @@ class SweepConfig:
 
 @dataclass
 class EvaluateConfig:
+    command: str = "evaluate"
     problem: ProblemConfig = field(default_factory=ProblemConfig)
     checkpoint: str | None = None
     methods: list[Any] | None = None  # names, or mappings with a method or a model and its options
@@ -171,7 +172,7 @@ def presets(group: str) -> list[str]:
 
 
 def preset(group: str, name: str) -> dict[str, Any]:
-    """The settings in conf/<group>/<name>.yaml."""
+    """The file conf/<group>/<name>.yaml as it stands, for those that cannot wait for Hydra to be imported."""
     import yaml
 
     require_choice(group, name, presets(group))
@@ -202,7 +203,9 @@ def in_plain_words(key: str, error: BaseException) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """With Python's numbers and lists in place of NumPy's, and 1e4 as a whole number."""
+    """With Python's numbers and lists in place of NumPy's, 1e4 as a whole number, and text that stays text."""
+    if isinstance(value, str | PurePath):
+        return uninterpolated(str(value))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -210,6 +213,11 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def uninterpolated(text: str) -> str:
+    """Escaped, so that OmegaConf leaves a `${...}` in it as it is."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def problem_config(name: str = "bernoulli_gaussian", **changes: Any) -> ProblemConfig:
@@ -220,15 +228,15 @@ def completed(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with the default of each one that was added since."""
     defaults = asdict(TrainConfig())
     if (name := stored["model"]["name"]) in presets("model"):
-        defaults = _overlaid(defaults, preset("model", name))
+        defaults = overlaid(defaults, preset("model", name))
     if (name := stored.get("problem", {}).get("name")) in presets("problem"):
-        defaults = _overlaid(defaults, {"problem": preset("problem", name)})
-    return _overlaid(defaults, stored)
+        defaults = overlaid(defaults, {"problem": preset("problem", name)})
+    return overlaid(defaults, stored)
 
 
-def _overlaid(below: Any, above: Any) -> Any:
+def overlaid(below: Any, above: Any) -> Any:
     if isinstance(below, dict) and isinstance(above, dict):
-        return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
+        return below | {key: overlaid(below.get(key), value) for key, value in above.items()}
     return above
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import yaml
 
-from unfold.errors import InputError, require
+from unfold.errors import InputError, require, require_choice
 from unfold.files.storage import atomic_write, new_folder, require_unused
 from unfold.layers.base import Layer
 from unfold.layers.parts.m_step import Profile
@@ -21,22 +21,16 @@ from unfold.layers.slots import steadied_gradients
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.devices import pick_device
 from unfold.machine.memory import chunk_size, require_memory
-from unfold.models import CUSTOM, Facts, build_layers
+from unfold.models import Facts, build_layers
 from unfold.network import checkpoint
 from unfold.network.locations import remember, without_folders
 from unfold.network.network import Network
 from unfold.problems import seeds
 from unfold.problems.problem import Matrices, Problem
 from unfold.problems.source import Batch, Source
-from unfold.settings.config import (
-    ProblemConfig,
-    TrainConfig,
-    TrainingConfig,
-    merged,
-    preset,
-    problem_config,
-)
-from unfold.training.resuming import hint, require_same_data, state_to_resume
+from unfold.settings.config import CUSTOM, ProblemConfig, TrainConfig, TrainingConfig, overlaid, presets
+from unfold.settings.resolving import Settings, resolve
+from unfold.training.resuming import hint, require_same_data, state_to_resume, stored_config
 from unfold.training.stages import Progress, decibels, validation_errors
 from unfold.training.summary import summarise
 
@@ -44,9 +38,10 @@ Model = str | Callable[[], Layer]
 
 
 def train(
-    model: Model = "lamp_sbl",
-    problem: str | Source = "bernoulli_gaussian",
+    model: Model | None = None,
+    problem: str | Source | None = None,
     *,
+    experiment: str | None = None,
     layers: int | None = None,
     seed: int | None = None,
     device: str = "auto",
@@ -58,32 +53,47 @@ def train(
     """Train a network, write its run folder and return it, on the CPU.
 
     `model` is a name, or a function or class that makes one of your own layers. `problem` is a preset's name or an
-    `unfold.Problem`. `options` are the model's (`tied=True`) and the training's (`steps=200`). To `resume` a run,
-    repeat its call with `resume=` in place of `out=`.
+    `unfold.Problem`. `options` are the model's (`tied=True`) and the training's (`steps=200`). What is left out is as
+    in train.py: the `experiment`'s, that of the run to `resume`, or the default.
     """
-    require(isinstance(problem, str | Source), f"problem must be a name or a Problem, not {type(problem).__name__}")
-    config, custom = _configured(model, options if layers is None else options | {"layers": layers})
-    config.device, config.out, config.resume = device, out and str(out), resume and str(resume)  # type: ignore[assignment]
-    if isinstance(problem, str):
-        config.problem, config.seed = problem_config(problem), merged(TrainConfig, {"seed": seed or 0}).seed
-        return run(config, None, custom, quiet)
-    require(seed in (None, problem.seed), "a Problem carries its own seed: give it there")
-    config.problem, config.seed = problem.config, problem.seed
-    return run(config, problem, custom, quiet)
+    require(
+        isinstance(problem, str | Source | None), f"problem must be a name or a Problem, not {type(problem).__name__}"
+    )
+    given = {"experiment": experiment, "layers": layers, "seed": seed, "out": out, "resume": resume}
+    said = _said(model, options) | {key: value for key, value in given.items() if value is not None}
+    config = configured(
+        said | {"device": str(device), "problem": {"name": problem} if isinstance(problem, str) else {}}
+    )
+    own = problem if isinstance(problem, Source) else None
+    if own is not None:
+        require(seed in (None, own.seed), "a Problem carries its own seed: give it there")
+        config.problem, config.seed = own.config, own.seed
+    return run(config, own, model if callable(model) else None, quiet)
 
 
 def require_trainable(model: Model, problem: Source, device: torch.device, options: dict[str, Any]) -> None:
     """Refuse now what `train` would refuse later."""
-    config, custom = _configured(model, dict(options))
+    config = configured(_said(model, options))
     config.check()
-    _require_room(config, problem.facts, custom, device)
+    _require_room(config, problem.facts, model if callable(model) else None, device)
 
 
-def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Callable[[], Layer] | None]:
-    """The model's preset under `options`, and the maker of its layers if that is the user's."""
+def configured(said: Settings, composed: Settings | None = None) -> TrainConfig:
+    """A stopped run's settings take the place of the presets, so that `run` can name any difference."""
+    if said.get("resume") and "experiment" not in said:
+        return resolve(TrainConfig, {}, overlaid(asdict(stored_config(said["resume"])), said))
+    return resolve(TrainConfig, said, composed)
+
+
+def _said(model: Model | None, options: dict[str, Any]) -> Settings:
+    """Python's flat keywords, sorted into the groups of the settings."""
+    options = dict(options)
+    said = {"layers": options.pop("layers")} if "layers" in options else {}
+    said["training"] = {key: options.pop(key) for key in list(options) if key in vars(TrainingConfig())}
     if isinstance(model, str):
-        recipe, custom = preset("model", model), None
-    else:
+        require_choice("model", model, presets("model"))
+        options = {"name": model} | options
+    elif model is not None:
         require(not isinstance(model, Network), "train builds a new network: give a model's name, not a network")
         require(not isinstance(model, Layer), "train makes a layer for each depth: give its class, not an instance")
         require(callable(model), f"model must be a name or make one of your layers, unlike {type(model).__name__}")
@@ -91,13 +101,14 @@ def _configured(model: Model, options: dict[str, Any]) -> tuple[TrainConfig, Cal
             inspect.signature(model).bind()
         except TypeError as error:
             raise InputError(f"model must make a layer without arguments, but is {error}") from None
-        name = getattr(model, "__qualname__", type(model).__name__)
-        recipe, custom = {"model": {"name": CUSTOM, "tied": False, "layer": name}}, model
-    depth = {"layers": options.pop("layers")} if "layers" in options else {}
-    training = {key: options.pop(key) for key in list(options) if key in vars(TrainingConfig())}
-    for key in options:
-        require(key in recipe["model"], f"{key} is neither a training setting nor an option of this model")
-    return merged(TrainConfig, recipe, {"model": options, "training": training}, depth), custom
+        for key in options:
+            require(key == "tied", f"{key} is neither a training setting nor an option of this model")
+        options = {
+            "name": CUSTOM,
+            "tied": False,
+            "layer": getattr(model, "__qualname__", type(model).__name__),
+        } | options
+    return said | {"model": options}
 
 
 @torch.inference_mode(False)

@@ -91,7 +91,7 @@ def test_evaluate_takes_the_newest_run_and_leaves_no_litter(run):
         (["resume=absent"], "no run to resume"),
         (["layers"], "layers"),
         (["+layer=3"], "no setting 'layer'"),
-        (["model=vamp_sbl", "model.hidden=true"], "model.hidden"),
+        (["model=vamp_sbl", "model.hidden=true"], "model.hidden of vamp_sbl cannot be True"),
         (["problem=mixture", "problem.snr_db=30"], "mixture takes no problem.snr_db"),
         (["experiment=sbl_fig3b"], "belongs to evaluate.py"),
     ],

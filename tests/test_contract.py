@@ -10,10 +10,9 @@ import torch
 from support import QUICK, nmse_db, small_problem, sparse_problem
 
 import unfold
-from unfold.evaluation import contenders
 from unfold.layers.parts.m_step import Profile
 from unfold.layers.vamp import Vamp
-from unfold.methods import METHODS, solver
+from unfold.methods import METHODS, solver, told
 from unfold.models import MODELS, build_layers
 from unfold.network import checkpoint
 from unfold.settings.config import preset
@@ -252,7 +251,11 @@ class MetaGenerator(torch.Generator):
 def test_a_step_keeps_to_its_device_and_reads_no_value(name, changes):
     """What a GPU and its graphs need, checked without one: meta tensors have no values and mix with no others."""
     (kind, name), problem = name.split(maxsplit=1), small_problem(**changes)
-    network = untrained(name, problem) if kind == "model" else contenders.untrained(name, problem.facts, True).network
+    if kind == "model":
+        network = untrained(name, problem)
+    else:
+        layer = solver(name, problem.facts.is_complex, **told(name, problem.facts.prior))
+        network = unfold.Network([layer], problem.facts, {"model": {"tied": True}, "layers": 2})
     loss = errors(network.to("meta"), problem.draw(4, MetaGenerator()), 2).sum()
     if loss.requires_grad:
         loss.backward()

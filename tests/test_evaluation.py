@@ -9,6 +9,7 @@ from support import QUICK, small_problem
 
 import unfold
 from unfold.evaluation import figures, monte_carlo, run
+from unfold.evaluation.contenders import Recover
 from unfold.evaluation.metrics import Interval, RatioTally
 from unfold.evaluation.suitability import problem_of
 
@@ -63,7 +64,7 @@ def test_vectors_that_share_a_drawn_matrix_count_as_one(settings, no_figures, ca
 
 
 def test_a_band_from_zero_reaches_the_bottom_of_a_logarithmic_plot():
-    record = monte_carlo.Record(run.Recover("recover"), small_problem())
+    record = monte_carlo.Record(Recover("recover"), small_problem())
     figure, (axes,) = figures.new_panels(1)
     figures._band(axes, [1, 2, 3], [Interval(0.1, 0.05, 0.2), Interval(1e-3, 0, 1e-2), Interval(0, 0, 1e-3)], 0, record)
     figures._finish(axes, "iteration", "ser")

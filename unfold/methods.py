@@ -1,10 +1,10 @@
 """The untrained solvers by name. Each is one layer with its default slots, repeated."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from unfold.errors import require, require_choice, require_option
+from unfold.errors import checked_call, require, require_choice
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
@@ -22,60 +22,80 @@ from unfold.layers.vampire import Vampire
 from unfold.priors import Prior
 
 
-def _ep(prior: Prior, complex_data: bool, negative: str = "auto") -> Layer:
+def _started(layer: Callable[[str], Layer]) -> Callable[..., Layer]:
+    def build(start: str = "data") -> Layer:
+        return layer(start)
+
+    return build
+
+
+def _vamp(prior: Prior | None = None, normalise: bool = True, step: float | None = None) -> Layer:
+    return Vamp(prior, normalise, step)
+
+
+def _ep(prior: Prior, is_complex: bool, negative: str = "auto") -> Layer:
     require_choice("rule for negative variances", negative, ("auto", "keep", "abs", "bounded"))
-    return Vampire(named_crossover(negative, prior, complex_data, printed="keep"))
+    return Vampire(named_crossover(negative, prior, is_complex, printed="keep"))
 
 
-def _vampire(prior: Prior, complex_data: bool, crossover: str = "auto") -> Layer:
-    return Vampire(named_crossover(crossover, prior, complex_data))
+def _vampire(prior: Prior, is_complex: bool, crossover: str = "auto") -> Layer:
+    return Vampire(named_crossover(crossover, prior, is_complex))
 
 
 def _seq_vampire(
     prior: Prior,
-    complex_data: bool,
+    is_complex: bool,
     schedule: str = "ascending",
     subset: int | None = None,
     choice: str = "counter_low",
     inner_iterations: int | None = None,
     crossover: str = "auto",
 ) -> Layer:
-    rule = named_crossover(crossover, prior, complex_data)
+    rule = named_crossover(crossover, prior, is_complex)
     return SequentialVampire(rule, Schedule(schedule, subset, choice), inner_iterations=inner_iterations)
 
 
-# A builder's arguments are the method's options, and `complex_data` where it matters.
-METHODS: dict[str, Callable[..., Layer]] = {
-    "amp_sbl": lambda start="data": AmpSbl(start),
-    "save_sbl": lambda start="data": SaveSbl(start),
-    "uamp_sbl": lambda start="data": UampSbl(start),
-    "em_sbl": lambda start="data": ClassicalSbl(EmStep(), start),
-    "mackay_sbl": lambda start="data": ClassicalSbl(MacKayStep(), start),
-    "vamp": lambda prior=None, normalise=True, step=None: Vamp(prior, normalise, step),
-    "ep": _ep,
-    "vampire": _vampire,
-    "seq_vampire": _seq_vampire,
-    "amp": lambda prior=None: Amp(prior),
-    "ista": lambda penalty=None: Ista(LassoThreshold(penalty)),
-    "fista": lambda penalty=None: Ista(LassoThreshold(penalty), momentum=True),
-    "omp": lambda: Omp(),
-    "lmmse": lambda prior=None: Lmmse(prior),
+def _amp(prior: Prior | None = None) -> Layer:
+    return Amp(prior)
+
+
+def _ista(momentum: bool, penalty: float | None = None) -> Layer:
+    return Ista(LassoThreshold(penalty), momentum=momentum)
+
+
+class Method(NamedTuple):
+    build: Callable[..., Layer]  # its arguments are the method's options, and `is_complex` where that matters
+    depth: int | Callable[[Any, int, int], int]  # to reach its best on ordinary problems; or from its layer, M and N
+    prior: Literal["untold", "needed", "helpful", "tuned"] = "untold"  # "tuned": it finds its own unless it is told
+
+
+METHODS = {
+    "amp_sbl": Method(_started(AmpSbl), 60),
+    "save_sbl": Method(_started(SaveSbl), 40),
+    "uamp_sbl": Method(_started(UampSbl), 100),
+    "em_sbl": Method(_started(lambda start: ClassicalSbl(EmStep(), start)), 30),
+    "mackay_sbl": Method(_started(lambda start: ClassicalSbl(MacKayStep(), start)), 20),
+    "vamp": Method(_vamp, 30, "tuned"),
+    "ep": Method(_ep, 10, "needed"),
+    "vampire": Method(_vampire, 10, "needed"),
+    "seq_vampire": Method(_seq_vampire, lambda layer, M, N: 10 * N // layer.schedule.length(N), "needed"),
+    "amp": Method(_amp, 40),
+    "ista": Method(partial(_ista, False), 1000),
+    "fista": Method(partial(_ista, True), 300),
+    "omp": Method(lambda: Omp(), lambda layer, M, N: max(1, min(M, N) // 2)),
+    "lmmse": Method(Lmmse, 1, "helpful"),
 }
-TOLD_THE_PRIOR = ("vamp", "ep", "vampire", "seq_vampire", "lmmse")  # in comparisons
-OPTION_TYPES = {"prior": Prior | None, "normalise": bool, "step": float | None, "penalty": float | None}
 
 
-def solver(method: str, complex_data: bool, **options: Any) -> Layer:
+def solver(method: str, is_complex: bool, /, **options: Any) -> Layer:
     """The layer of an untrained method."""
     require_choice("method", method, METHODS)
-    parameters = inspect.signature(METHODS[method]).parameters
-    known = [name for name in parameters if name != "complex_data"]
-    for name in options:
-        require(name in known, f"{method} has no option {name!r}: it takes {', '.join(known) or 'none'}")
-        require_option(f"{name} of {method}", options[name], OPTION_TYPES.get(name, str | int | None))
-    for name in known:
-        missing = parameters[name].default is inspect.Parameter.empty and options.get(name) is None
-        require(not missing, f"{method} needs a {name}, such as prior=unfold.ternary(0.05)")
-    if "complex_data" in parameters:
-        options["complex_data"] = complex_data
-    return METHODS[method](**options)
+    lacking = METHODS[method].prior == "needed" and options.get("prior") is None
+    require(not lacking, f"{method} needs a prior, such as prior=unfold.ternary(0.05)")
+    return checked_call(method, METHODS[method].build, {"is_complex": is_complex}, options)
+
+
+def told(method: str, prior: Prior, is_true: bool = True) -> dict[str, Prior]:
+    """The options by which a comparison tells a method the prior. One that can tune its own is told only the truth."""
+    use = METHODS[method].prior
+    return {} if use == "untold" or (use == "tuned" and not is_true) else {"prior": prior}

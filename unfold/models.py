@@ -1,6 +1,5 @@
 """The trainable models by name: which layer, and what is plugged into its slots. Their options are in conf/model/."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from unfold.errors import require, require_choice, require_option
+from unfold.errors import checked_call, require, require_choice
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
 from unfold.layers.base import Layer
@@ -171,12 +170,16 @@ def build_layers(
     options = dict(model)
     name, tied, tied_matrices = options.pop("name"), options.pop("tied"), options.pop("tied_matrices", False)
     require(isinstance(tied, bool) and isinstance(tied_matrices, bool), "model.tied must be true or false")
+    if custom is None:
+        require_choice("model", name, MODELS)
+
+    def build(position: int) -> Layer:
+        known = {"facts": facts, "position": position}
+        return custom() if custom else checked_call(name, MODELS[name].build, known, options, "model.")
+
     with torch.random.fork_rng(devices=[]):  # a user's layer may draw its first weights from the global generator
         torch.default_generator.manual_seed(0)
-        layers = [
-            custom() if custom else _build_layer(name, options, facts, position)
-            for position in range(1 if tied else depth)
-        ]
+        layers = [build(position) for position in range(1 if tied else depth)]
     require(isinstance(layers[0], Layer), f"a model must build an unfold.Layer, not {type(layers[0]).__name__}")
     if tied_matrices:
         for layer in layers[1:]:
@@ -184,13 +187,3 @@ def build_layers(
                 if isinstance(module, Slot) and module.is_matrix:
                     setattr(layer, slot, module)
     return layers
-
-
-def _build_layer(name: str, options: dict[str, Any], facts: Facts, position: int) -> Layer:
-    require_choice("model", name, MODELS)
-    parameters = dict(inspect.signature(MODELS[name].build).parameters)
-    given = {"facts": facts, **({"position": position} if "position" in parameters else {})}
-    for key, value in options.items():
-        require_choice(f"option of model {name}:", key, [key for key in parameters if key not in given])
-        require_option(f"model.{key}", value, parameters[key].annotation)
-    return MODELS[name].build(**given, **options)

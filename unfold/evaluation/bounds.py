@@ -16,16 +16,13 @@ from unfold.problems.source import Batch, Source
 class Oracle(Contender):
     """LMMSE on the true support, with the true matrix and noise. No method beats it on Gaussian non-zeros."""
 
-    label, is_bound = "oracle", True
+    label, is_bound, knowledge = "oracle", True, Knowledge(("prior", "noise", "support"))
 
     def __init__(self, prior: Prior) -> None:
         self.prior = prior
 
     def workspace(self, M: int, N: int) -> int:
         return 2 * gaussian.workspace(min(N, round(2 * self.prior.activity * N) + 8), M)
-
-    def knowledge(self, problem: Source) -> Knowledge:
-        return Knowledge(("prior", "noise", "support"))
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         assert batch.x is not None

@@ -1,18 +1,17 @@
 """What a report compares. Each gives estimates for a batch, at some iterations."""
 
 import copy
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from unfold.errors import require
-from unfold.layers.base import Layer
-from unfold.layers.seq_vampire import SequentialVampire
+from unfold.layers.base import Layer, states
 from unfold.machine.memory import require_memory
-from unfold.methods import TOLD_THE_PRIOR, solver
-from unfold.models import Facts
+from unfold.methods import METHODS, solver, told
 from unfold.network.checkpoint import load
 from unfold.network.network import Network
 from unfold.problems.source import Batch, Source
@@ -22,9 +21,6 @@ from unfold.settings.paths import PRETRAINED
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 HERE = "on this problem"
-# Enough for each method to reach its best on ordinary problems.
-ITERATIONS = {"amp_sbl": 60, "save_sbl": 40, "uamp_sbl": 100, "em_sbl": 30, "mackay_sbl": 20, "vamp": 30, "amp": 40}
-ITERATIONS |= {"ep": 10, "vampire": 10, "seq_vampire": 10, "ista": 1000, "fista": 300, "lmmse": 1}
 
 
 class Estimate(NamedTuple):
@@ -45,50 +41,79 @@ class Contender:
     is_bound = False
     may_stop_early = False  # whether validation data choose its iteration
     label: str
+    knowledge = Knowledge()
     iterations = [NOT_ITERATIVE]
     multiplications: list[int] | None = None  # per vector, up to each iteration
 
     def workspace(self, M: int, N: int) -> int:
         return Layer().workspace(M, N)
 
-    def knowledge(self, problem: Source) -> Knowledge:
-        return Knowledge()
-
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         raise NotImplementedError
 
 
 class Layers(Contender):
-    """A network, or a classical solver as a tied one. A layer counts as `stride` iterations on the report's axis."""
+    """A network's layers or a solver's one, repeated. A layer counts as `stride` iterations on the report's axis."""
 
-    def __init__(self, label: str, network: Network, depth: int, every: int = 1, stride: int = 1) -> None:
-        self.label, self.network, self.depth = label, network, depth
+    def __init__(
+        self, label: str, layer_at: Callable[[int], Layer], depth: int, problem: Source, every: int = 1, stride: int = 1
+    ) -> None:
+        require_memory(depth * (100 + 1000 / every), f"a report on {depth:,} iterations")  # its lists and rows
+        self.label, self.layer_at, self.knowledge = label, layer_at, Knowledge(facts_told(layer_at(0), problem))
         self.read = [layer for layer in range(1, depth + 1) if layer * stride % every == 0 or layer == depth]
         self.iterations = [layer * stride for layer in self.read]
-        M, N = network.facts.M, network.facts.N
-        costs = list(accumulate(network.layer(position).multiplications(M, N) for position in range(depth)))
+        M, N = problem.facts.M, problem.facts.N
+        costs = list(accumulate(layer_at(position).multiplications(M, N) for position in range(depth)))
         self.multiplications = [costs[layer - 1] for layer in self.read]
 
     def workspace(self, M: int, N: int) -> int:
-        return self.network.layer(0).workspace(M, N)
-
-    def knowledge(self, problem: Source) -> Knowledge:
-        def holds(name: str, truth: object) -> bool:
-            parts = self.network.layer(0).modules()
-            return problem.sparse and truth is not None and any(vars(part).get(name) == truth for part in parts)
-
-        told = {
-            "prior": holds("prior", problem.facts.prior),
-            "noise": self.network.layer(0).needs_noise_var,
-            "count": holds("count", problem.facts.non_zeros),
-        }
-        return Knowledge(tuple(fact for fact in told if told[fact]), _training_of(self.network, problem))
+        return self.layer_at(0).workspace(M, N)
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
-        measurement, read = batch.seen_by(self.network.layer(0)), set(self.read)
-        for layer, state in enumerate(self.network.states(measurement, self.depth), 1):
+        measurement, read = batch.seen_by(self.layer_at(0)), set(self.read)
+        for layer, state in enumerate(states(self.layer_at, measurement, self.read[-1]), 1):
             if layer in read:
                 yield estimate_from(measurement.coefficients(state.x), batch)
+
+
+class Trained(Layers):
+    def __init__(self, label: str, network: Network, problem: Source) -> None:
+        super().__init__(label, network.layer, network.depth, problem)
+        self.knowledge = self.knowledge._replace(trained=_training_of(network, problem))
+
+
+class Repeated(Layers):
+    """A classical solver by name, the layer of the pretrained `vamp_sbl`, or the user's layer."""
+
+    may_stop_early = True
+
+    def __init__(
+        self,
+        label: str,
+        method: str | Layer,
+        problem: Source,
+        device: torch.device,
+        /,
+        iterations: int | None = None,
+        every: int = 1,
+        stride: int = 1,
+        **options: Any,
+    ) -> None:
+        for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
+            require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
+        require(method in METHODS or not options, f"{label} takes no option {', '.join(options)}")
+        facts = problem.facts
+        if isinstance(method, Layer):
+            layer, depth = copy.deepcopy(method), 30
+        elif method == "pretrained":
+            layer, depth = load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
+        else:
+            options = told(method, facts.prior, problem.sparse) | options
+            options = {key: value for key, value in options.items() if value is not None}
+            layer, usual = solver(method, facts.is_complex, **options), METHODS[method].depth
+            depth = usual(layer, facts.M, facts.N) if callable(usual) else usual
+        layer.to(device)
+        super().__init__(label, lambda _: layer, iterations or depth, problem, every, stride)
 
 
 class Recover(Contender):
@@ -103,9 +128,15 @@ class Recover(Contender):
         yield estimate_from(self.solve(batch.measurement, None).x.to(batch.measurement.y.dtype), batch)
 
 
+def facts_told(layer: Layer, problem: Source) -> tuple[str, ...]:
+    def holds(name: str, truth: object) -> bool:
+        return problem.sparse and truth is not None and any(vars(part).get(name) == truth for part in layer.modules())
+
+    prior, count = holds("prior", problem.facts.prior), holds("count", problem.facts.non_zeros)
+    return tuple(compress(("prior", "noise", "count"), (prior, layer.needs_noise_var, count)))
+
+
 def _training_of(network: Network, problem: Source) -> str:
-    if "problem" not in network.config:
-        return ""
     old, new = network.config["problem"], vars(problem.config)
     signals = network.facts.fingerprint or old["signal"], problem.facts.fingerprint or new["signal"]
     if signals[0] != signals[1] or (old["name"] == "mixture") != (new["name"] == "mixture"):
@@ -117,38 +148,3 @@ def _training_of(network: Network, problem: Source) -> str:
 def estimate_from(x: Tensor, batch: Batch) -> Estimate:
     dictionary = batch.measurement.dictionary
     return Estimate(dictionary(x) if dictionary else x, x)
-
-
-def untrained(
-    method: str | Layer,
-    facts: Facts,
-    prior_is_true: bool,
-    iterations: int | None = None,
-    label: str | None = None,
-    every: int = 1,
-    stride: int = 1,
-    **options: Any,
-) -> Layers:
-    """A classical solver, told the prior if it takes one. VAMP tunes its own where the signals have no known prior."""
-    for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
-        require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
-    named = isinstance(method, str) and method != "pretrained"
-    require(named or not options, f"{label} takes no option {', '.join(options)}")
-    if isinstance(method, Layer):
-        layer, depth = copy.deepcopy(method), 30
-    elif method == "pretrained":
-        layer, depth = load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
-    else:
-        if method in TOLD_THE_PRIOR and (prior_is_true or method != "vamp"):
-            options.setdefault("prior", facts.prior)
-        options = {key: value for key, value in options.items() if value is not None}
-        layer = solver(method, facts.is_complex, **options)
-        depth = ITERATIONS.get(method, max(1, min(facts.M, facts.N) // 2))
-        if isinstance(layer, SequentialVampire):
-            depth = depth * facts.N // layer.schedule.length(facts.N)
-    depth = iterations or depth
-    require_memory(depth * (100 + 1000 / every), f"a report on {depth:,} iterations")  # its lists and rows, at least
-    network = Network([layer], facts, {"layers": depth, "model": {"tied": True}})
-    contender = Layers(label or str(method), network, depth, every, stride)
-    contender.may_stop_early = True
-    return contender

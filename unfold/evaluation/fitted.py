@@ -22,6 +22,7 @@ class FittedLmmse(Contender):
     """
 
     label = "fitted_lmmse"
+    knowledge = Knowledge(trained=HERE)  # like a network, it takes the noise level from the problem it is fitted to
 
     def __init__(self, problem: Source, device: torch.device) -> None:
         assert problem.A is not None
@@ -39,10 +40,6 @@ class FittedLmmse(Contender):
 
     def _apply(self, batch: Batch, mean: Tensor, gain: Tensor) -> Tensor:
         return (mean + (in_double(batch.measurement.y) - self.A @ mean) @ gain.mT).to(batch.signal.dtype)
-
-    def knowledge(self, problem: Source) -> Knowledge:
-        """Like a network, it takes the noise level from the problem that it is fitted to."""
-        return Knowledge(trained=HERE)
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         yield Estimate(self._apply(batch, self.mean, self.gain), None)

@@ -25,7 +25,6 @@ class Record:
         self.ratios: dict[str, RatioTally] = defaultdict(RatioTally)
         self.paired: dict[tuple[str, bool], RatioTally] = defaultdict(RatioTally)  # by metric and "same iteration"
         self.against_first = RatioTally()  # by the first metric, against the first contender's last iteration
-        self.knowledge = contender.knowledge(problem)
         self.detection = DetectionTally(count) if MISS in self.metrics else None
         self.diverged, self.seconds = torch.zeros(count, dtype=torch.long), torch.zeros(count, dtype=torch.float64)
         self.trials = 0

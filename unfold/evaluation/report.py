@@ -135,7 +135,7 @@ def _summary(point: Point, target_db: float | None) -> list[Row]:
             cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
             cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / record.trials, 3)
         extra = {"diverged": int(record.diverged.max()), "target_db": target, **cost}
-        extra |= {"told": " ".join(record.knowledge.told), "trained": record.knowledge.trained}
+        extra |= {"told": " ".join(contender.knowledge.told), "trained": contender.knowledge.trained}
         for metric in record.metrics:
             rows.append(
                 _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], record.trials)

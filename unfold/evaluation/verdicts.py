@@ -13,7 +13,7 @@ CHECKPOINT = "checkpoint"
 def who_knew_what(records: list[Record]) -> list[str]:
     labels = defaultdict(list)
     for record in records:
-        told, trained = record.knowledge
+        told, trained = record.contender.knowledge
         parts = [f"trained {trained}"] * bool(trained) + [f"told the true {_listed(told)}"] * bool(told)
         labels[", and ".join(parts) or "given only y and A"].append(record.contender.label)
     return [f"{what[0].upper()}{what[1:]}: {', '.join(names)}." for what, names in labels.items()]
@@ -37,10 +37,11 @@ def _verdict(rival: Record, own: Record) -> str:
     label, iterations = rival.contender.label, rival.contender.iterations
     values = [number(interval.value, metric) for interval in rival.intervals(metric)]
     as_deep = min(rival.stop, bisect_right(iterations, depth) - 1)  # -1 if it is first read out later
-    told = tuple(fact for fact in rival.knowledge.told if fact not in own.knowledge.told)
+    theirs, ours = rival.contender.knowledge, own.contender.knowledge
+    told = tuple(fact for fact in theirs.told if fact not in ours.told)
     advantages = {
         f"is told the true {_listed(told)}": bool(told),
-        f"is trained {HERE}": rival.knowledge.trained == HERE != own.knowledge.trained,
+        f"is trained {HERE}": theirs.trained == HERE != ours.trained,
         "needs more iterations": as_deep < 0 or not _does_better(rival, as_deep, own),
     }
     figures = values[rival.stop]

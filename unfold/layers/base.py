@@ -1,5 +1,6 @@
 """What every layer provides."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,3 +57,14 @@ class Layer(nn.Module):
     def multiplications(self, M: int, N: int) -> int:
         """Multiplications per vector in this layer's matrix operations."""
         return 2 * M * N
+
+
+def states(
+    layer_at: Callable[[int], Layer], measurement: Measurement, depth: int, call: Callable = nn.Module.__call__
+) -> Iterator[Any]:
+    """The state after each layer, for a measurement that the first layer has prepared."""
+    measurement = measurement.in_one_precision()
+    state = layer_at(0).init(measurement)
+    for position in range(depth):
+        state = call(layer_at(position), state, measurement)
+        yield state

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from unfold.errors import InputError, require
 from unfold.files.storage import atomic_write
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
-from unfold.layers.base import Layer
+from unfold.layers.base import Layer, states
 from unfold.layers.slots import Slot
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.compilation import Compiled
@@ -136,12 +136,7 @@ class Network(nn.Module):
         return Measurement(y, matrix.to(y.dtype), noise_var, dictionary)
 
     def states(self, measurement: Measurement, depth: int, call: Callable = nn.Module.__call__) -> Iterator[Any]:
-        """The state after each layer, for a measurement that the first layer has prepared."""
-        measurement = measurement.in_one_precision()
-        state = self.layer(0).init(measurement)
-        for position in range(depth):
-            state = call(self.layer(position), state, measurement)
-            yield state
+        return states(self.layer, measurement, depth, call)
 
     def estimate(self, y: Tensor, depth: int, sensing: Sensing | None = None) -> Tensor:
         """The signal from y (batch, snapshots, M), with no checks."""

@@ -7,7 +7,7 @@ from tabulate import tabulate
 from torch.utils.tensorboard import SummaryWriter
 
 from unfold.files.plots import curves_figure
-from unfold.methods import TOLD_THE_PRIOR, solver
+from unfold.methods import solver, told
 from unfold.models import baselines
 from unfold.network.network import Network
 from unfold.problems.source import Batch
@@ -23,7 +23,7 @@ def summarise(
     quiet: bool,
 ) -> None:
     classical, facts = baselines(network.config["model"])[0], network.facts
-    layer = solver(classical, facts.is_complex, **({"prior": facts.prior} if classical in TOLD_THE_PRIOR else {}))
+    layer = solver(classical, facts.is_complex, **told(classical, facts.prior))
     repeated = Network([layer], facts, {"layers": network.depth, "model": {"tied": True}}).to(network.device)
     curves = {
         "trained": trained_db,

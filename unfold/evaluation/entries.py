@@ -1,0 +1,68 @@
+"""The list of `methods` as its user writes it, and the contender that each entry stands for."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from unfold.errors import require, require_choice
+from unfold.evaluation.contenders import Contender, Recover, Repeated, facts_told
+from unfold.evaluation.fitted import FittedLmmse
+from unfold.evaluation.verdicts import CHECKPOINT
+from unfold.layers.base import Layer
+from unfold.methods import METHODS
+from unfold.models import MODELS, baselines
+from unfold.network.network import Network
+from unfold.problems.source import Source
+from unfold.settings.config import EvaluateConfig
+from unfold.training import run as training
+
+
+class Entry(NamedTuple):
+    label: str
+    kind: Any  # a name, or the user's own
+    is_model: bool  # which is trained first
+    options: dict[str, Any]
+
+    def untrained(self, config: EvaluateConfig, problem: Source, device: torch.device) -> Contender:
+        if self.kind in Recover.SOLVERS:
+            require(not self.options, f"{self.kind} takes no options here, but got {', '.join(self.options)}")
+            return Recover(self.label, self.kind)
+        options = {"iterations": config.iterations, "every": config.every} | self.options
+        return Repeated(self.label, self.kind, problem, device, **options)
+
+    def trained(self, problem: Source, device: torch.device, folder: Path) -> Network:
+        out = folder / self.label
+        return training.train(self.kind, problem, device=str(device), out=out, quiet=True, **self.options).to(device)
+
+
+def entries_of(methods: list[Any]) -> list[Entry]:
+    entries = [_entry(method) for method in methods]
+    labels = [entry.label for entry in entries] + [CHECKPOINT, "oracle", FittedLmmse.label]
+    require(len(set(labels)) == len(labels), f"give each of methods a label of its own, not {', '.join(labels[:-3])}")
+    return entries
+
+
+def _entry(method: Any) -> Entry:
+    options = dict(method) if isinstance(method, dict) else {"method": method}
+    is_model = options.get("model") is not None
+    require(is_model != ("method" in options), f"each of methods needs a method or a model, unlike {method}")
+    kind = options.pop("model" if is_model else "method")
+    if not is_model and not isinstance(kind, Layer):
+        trainable = isinstance(kind, str) and kind in MODELS and kind not in METHODS
+        require(not trainable, f"{kind} must be trained: list it as {{model: {kind}}}")
+        require_choice("method", kind, [*METHODS, *Recover.SOLVERS, "pretrained"])
+    label = options.pop("label", kind if isinstance(kind, str) else getattr(kind, "__name__", type(kind).__name__))
+    # Labels become folder names, spreadsheet cells and legend entries, and must be plain text in all three.
+    plain = isinstance(label, str) and re.fullmatch(r"[^\W_][\w ,.+()=-]*", label)
+    require(plain, f"the label {label!r} must start with a letter or digit, and hold only those and ' _,.+()=-'")
+    return Entry(label, kind, is_model, options)
+
+
+def default_methods(network: Network, problem: Source) -> list[Any]:
+    """The model's baselines. One that can tune its prior also runs untold, if the network is told less than it."""
+    names = baselines(network.config["model"])
+    told_less = problem.sparse and not {"prior", "noise"} <= set(facts_told(network.layer(0), problem))
+    tuning = [name for name in names if told_less and METHODS[name].prior == "tuned"]
+    return [*names, *({"method": name, "prior": None, "label": f"{name}_self_tuned"} for name in tuning)]

@@ -1,26 +1,10 @@
-"""The fused M-step and oneDNN's products, against plain torch."""
-
-import sys
+"""oneDNN's products, against plain torch."""
 
 import pytest
 import torch
 
 from unfold.algebra import product
-from unfold.layers.parts.m_step import KERNEL_FROM_ENTRIES, PowerLaw
 from unfold.machine import onednn
-
-
-@pytest.mark.parametrize(("snapshots", "dtype"), [(1, torch.float32), (3, torch.complex64)])
-def test_the_power_law_kernel_matches_torch(snapshots, dtype):
-    generator, m_step = torch.Generator().manual_seed(0), PowerLaw()
-    r = torch.randn(KERNEL_FROM_ENTRIES // 100, snapshots, 101, dtype=dtype, generator=generator)
-    r *= torch.logspace(-6, 2, 101)
-    r_var = torch.logspace(-13, 2, len(r)).view(-1, 1, 1)
-    offset = 0.3 * torch.randn(len(r), 1, 6, generator=generator)
-    with torch.no_grad():
-        fused = m_step(r, r_var, offset)
-    assert "unfold.kernels.power_law" in sys.modules
-    torch.testing.assert_close(fused, m_step(r, r_var, offset), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])

@@ -85,14 +85,8 @@ class Measurement(NamedTuple):
         return measurement.divided(self.y.abs().amax((1, 2), keepdim=True)).rotated().at_unit_power()
 
     def at_unit_power(self) -> "Measurement":
-        """A rotated measurement, scaled to a mean |x_n|^2 near 1 with every direction counting alike.
-
-        The plain norm of y would follow the few strong directions of a matrix with a mean or a steep spectrum.
-        """
-        squares = self.operator.row_energy()
-        weight = (squares > 0) / (squares + 0.01 * self.operator.N / self.operator.rank().clamp_min(1))
-        weight = weight / or_one(total(weight * squares))
-        return self.divided(total(weight * energy(self.y)).sqrt())
+        """A rotated measurement, scaled to a mean |x_n|^2 near 1."""
+        return self.divided(total(self.operator.power_weights() * energy(self.y)).sqrt())
 
     def in_double(self) -> "Measurement":
         y = in_double(self.y)

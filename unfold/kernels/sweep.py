@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import in_double
+from unfold.formulas import Scalar
 from unfold.layers.parts import sweep as definition
 from unfold.layers.parts.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, Sites, VampireCrossover
 from unfold.layers.parts.sweep import Linear, Rule
-from unfold.layers.slots import Scalar
 from unfold.priors import Posterior, Prior
 
 VAMPIRE, KEEP, ABS, BOUNDED = range(4)

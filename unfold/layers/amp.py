@@ -5,9 +5,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from unfold.algebra import squared_norm, total
+from unfold.formulas import Scalar
 from unfold.layers.base import Layer
 from unfold.layers.parts.threshold import soft_divergence, soft_threshold
-from unfold.layers.slots import Adjoint, Gains, Scalar
+from unfold.layers.slots import Adjoint, Gains
 from unfold.measurement import Measurement
 from unfold.priors import Prior
 

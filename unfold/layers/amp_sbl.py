@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import product, squared_norm, total
+from unfold.formulas import Scalar
 from unfold.layers.base import Layer
 from unfold.layers.parts.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_prior_var, em_variance
-from unfold.layers.slots import Adjoint, Gains, LearnedGains, Scalar
+from unfold.layers.slots import Adjoint, Gains, LearnedGains
 from unfold.measurement import Measurement
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import energy, reals_per_entry, squared_norm, total
+from unfold.formulas import Scalar
 from unfold.layers.base import Layer
 from unfold.layers.parts import gaussian
 from unfold.layers.parts.m_step import Start, em_prior_var, em_variance
-from unfold.layers.slots import Controller, LearnedGains, Scalar
+from unfold.layers.slots import Controller, LearnedGains
 from unfold.measurement import Measurement
 
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from unfold.algebra import abs2, or_one, product, total
+from unfold.formulas.gains import controlled, gain_from
 from unfold.machine.stamps import Stamp
 from unfold.operators.base import Matrix, Operator
 
 Values = TypeVar("Values", bound=tuple)
-Scalar = Any  # a float, or a tensor that broadcasts against (batch, 1, 1)
 
 
 class Slot(nn.Module):
@@ -35,7 +35,7 @@ class Gains(Slot, Generic[Values]):
 
 
 class LearnedGains(Gains[Values]):
-    """Learned scalars. One that starts at 0 may take any sign; the others are learned on a log scale."""
+    """Learned scalars."""
 
     values: Tensor
     steadied = False  # see `steadied_gradients`
@@ -53,10 +53,10 @@ class LearnedGains(Gains[Values]):
 
     def forward(self, offset: Tensor | None = None) -> Values:
         """`offset` (batch, 1, gains), from a `Controller`, gives each vector its own values."""
-        theta = self.theta if offset is None else (self.theta + offset).clamp(-12, 12)
+        theta = self.theta if offset is None else controlled(self.theta, offset)
         if self.steadied and offset is not None and theta.requires_grad:
             theta.register_hook(_clip_each_vector)
-        values = torch.where(self.values == 0, theta, self.values * theta.exp())
+        values = gain_from(self.values, theta)
         if offset is not None:
             values = values.unsqueeze(0).transpose(0, -1).contiguous()
         return self.start._replace(**dict(zip(self.starts, values.unbind())))  # type: ignore[attr-defined]

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from unfold.algebra import energy, mean, or_one, squared_norm, total
 from unfold.errors import require
+from unfold.formulas import Scalar
 from unfold.layers.base import Layer
 from unfold.layers.parts import gaussian, rotated
-from unfold.layers.slots import Gains, Scalar
+from unfold.layers.slots import Gains
 from unfold.measurement import Measurement
 from unfold.priors import Prior, bernoulli_gaussian
 

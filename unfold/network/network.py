@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -105,10 +105,12 @@ class Network(nn.Module):
         layers = copy.deepcopy(list(self.layers))
         return Network(layers, self.facts, self.config, self.A, self.true_A, self.dictionary).to(device)  # type: ignore[arg-type]
 
+    def stack(self) -> list[Layer]:
+        """The distinct layers: one if they are tied."""
+        return cast(list[Layer], list(self.layers))
+
     def layer(self, position: int) -> Layer:
-        layer = self.layers[0 if self.tied else position]
-        assert isinstance(layer, Layer)
-        return layer
+        return self.stack()[0 if self.tied else position]
 
     def checked_depth(self, layers: int | None) -> int:
         if layers is None:
@@ -200,7 +202,7 @@ class Network(nn.Module):
 
         def solve(y: Tensor) -> Solution:
             prepared = self.layer(0).prepare(self.measurement(y, sensing))
-            return in_user_units(iterate(self.layer, prepared, depth, True), prepared._replace(noise_var=None))
+            return in_user_units(iterate(self.stack(), prepared, depth, True), prepared._replace(noise_var=None))
 
         blank = Measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device), true_matrix.to(dtype))
         own = own_marks(facts, blank, lambda y: torch.cat([solve(part).x for part in y.split(size)]))

@@ -101,6 +101,20 @@ class Operator:
         return total(self.row_energy() > 0).to(self.real_dtype)
 
     @once
+    def load(self) -> Tensor:
+        """Unknowns for each independent measurement, likewise."""
+        return self.N / self.rank().clamp_min(1)
+
+    @once
+    def power_weights(self) -> Tensor:
+        """Weights on |y|^2 that estimate the mean |x_n|^2 with every direction counting alike, likewise.
+
+        The plain norm of y would follow the few strong directions of a matrix with a mean or a steep spectrum.
+        """
+        weights = (self.row_energy() > 0) / (self.row_energy() + 0.01 * self.load())
+        return weights / or_one(total(weights * self.row_energy()))
+
+    @once
     def normalised(self, each_column: bool) -> "Operator":
         """Scaled to ||A||_F^2 = N: as a whole, or to unit columns."""
         squares = abs2(in_double(self.dense())).sum(1, keepdim=True)

@@ -120,25 +120,23 @@ def _choose(
     if method == "search":
         require(not options, f"search has no option {', '.join(options)}: it takes none")
         return lambda chunk: default.search_alone(chunk, iterations), Layer().workspace(M, N)
-    layer_at: Callable[[int], Layer]
     if isinstance(method, Network):
         instead = "leave out --matrix, or call net.recover(y)"
         require(method.dictionary is None, f"this network has its own dictionary: {instead}")
         require(not method.bound_to_matrix, f"this network's A_t and B_t belong to its own matrix: {instead}")
         require(not method.bound_to_grid or method.facts.N == N, f"this network's M-step needs N = {method.facts.N}")
         iterations = method.checked_depth(iterations)
-        layer_at = method.on(device).layer
+        layers = method.on(device).stack()
     else:
-        layer = (method if isinstance(method, Layer) else solver(method, dtype.is_complex, **options)).to(device)
-        layer_at = lambda _: layer  # noqa: E731
-    first = layer_at(0)
+        layers = [(method if isinstance(method, Layer) else solver(method, dtype.is_complex, **options)).to(device)]
+    first = layers[0]
     limit, exact = first.budget(N, None if iterations is None else int(iterations))
     needs_noise_var = first.needs_noise_var and not (exact and first.noise_only_stops)
     require(noise_known or not needs_noise_var, f"{_name(method)} needs noise_var")
 
     def solve(chunk: Measurement) -> Solution:
         prepared = first.prepare(chunk)
-        return in_user_units(iterate(layer_at, prepared, limit, exact), prepared)
+        return in_user_units(iterate(layers, prepared, limit, exact), prepared)
 
     return solve, first.workspace(M, N)
 

@@ -1,6 +1,6 @@
 """The one loop that runs a solver: it stops each vector, and drops the finished ones."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,18 +12,18 @@ from unfold.measurement import Measurement
 from unfold.solving.solution import Solution, Status
 
 
-def iterate(layer_at: Callable[[int], Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
+def iterate(layers: Sequence[Layer], measurement: Measurement, limit: int, exact: bool) -> Solution:
     """Run `limit` iterations on a prepared measurement or, unless `exact`, fewer for each vector that settles.
 
-    The solution is in the layers' units. A vector that reaches the limit is unsettled, unless `exact`.
+    The last layer repeats. The solution is in the layers' units. Unless `exact`, one at the limit is unsettled.
     """
-    layer, batch, measurement = layer_at(0), len(measurement.y), measurement.in_one_precision()
+    layer, batch, measurement = layers[0], len(measurement.y), measurement.in_one_precision()
     state = layer.init(measurement)
     rows = torch.arange(batch, device=measurement.y.device)  # of the vectors still in `state`
     waiting = torch.ones_like(rows, dtype=torch.bool)
     parts, places = [], []
     for iteration in range(1, limit + 1):
-        layer = layer_at(iteration - 1)
+        layer = layers[min(iteration, len(layers)) - 1]
         before, state = state, layer(state, measurement)
         if exact and iteration < limit:
             continue

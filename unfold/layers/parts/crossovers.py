@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unfold.algebra import energy, epsilon
 from unfold.errors import require_choice
-from unfold.layers.slots import Scalar
+from unfold.formulas import Scalar
 from unfold.priors import Posterior, Prior
 
 VAR_FLOOR = 1e-8  # of the posterior variance, as in the paper, in multiples of a non-zero's power

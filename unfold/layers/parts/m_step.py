@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from unfold.algebra import energy, reals_per_entry
 from unfold.errors import require_choice
-from unfold.layers.slots import LearnedGains, Scalar, Slot
+from unfold.formulas.power_law import PowerLawGains, law_of, shrinkage, switch
+from unfold.layers.slots import LearnedGains, Slot
 from unfold.measurement import Measurement
 
 HYPER = 1e-10  # a = b = c = d of the Gamma hyperpriors
-KERNEL_FROM_ENTRIES = 2**15  # smaller jobs would gain little, and have to import Numba
 PAPER_POWER = 0.1  # E|x_n|^2 on the problem for which alpha = gamma = 1 is the published start
 
 
@@ -22,8 +22,7 @@ def em_variance(expected_energy: Tensor, count: Tensor | int = 1) -> Tensor:
 
 def em_prior_var(x: Tensor, x_var: Tensor) -> Tensor:
     """`em_variance` of |x|^2 + x_var, whose divisor 1 + 2e-10 is left out."""
-    expected = torch.addcmul(x_var, x, x) if reals_per_entry(x) == 1 else energy(x) + x_var
-    return expected.add_(2 * HYPER)
+    return energy(x) + x_var + 2 * HYPER
 
 
 class Start:
@@ -52,15 +51,6 @@ class Shrinkage(NamedTuple):
     slope: Tensor  # dx/dr, for the Onsager term
 
 
-class PowerLawGains(NamedTuple):
-    odds: Scalar = 20.0
-    odds_per_degree: Scalar = 1.0
-    width: Scalar = 8.0
-    exponent: Scalar = 6.0
-    noise_exponent: Scalar = 0.0
-    floor: Scalar = 0.1
-
-
 class PowerLaw(nn.Module):
     """A learned M-step that reads alpha off the current r = x + N(0, r_var), where EM lags an iteration behind.
 
@@ -79,29 +69,9 @@ class PowerLaw(nn.Module):
         self.structure = nn.ModuleList(structure)
 
     def forward(self, r: Tensor, r_var: Tensor, offset: Tensor | None = None) -> Shrinkage:
-        gains, D = self.gains(offset), reals_per_entry(r)
-        r_energy, scale = energy(r), (r_var * gains.width).reciprocal()
-        log_odds = torch.addcmul(gains.odds.log(), gains.noise_exponent - 0.3, r_var.log() + 1, value=D)
-        log_odds = torch.add(log_odds, gains.odds_per_degree, alpha=D - 1).clamp_max(30 * D)
-        power, ceiling, steepness = D * gains.exponent, (1 + gains.floor * r_var).reciprocal(), 2 * gains.exponent
-        if not self.structure and _suits_kernel(r_energy, log_odds):
-            from unfold.kernels.power_law import shrink
-
-            return Shrinkage(*shrink(r_energy, scale, log_odds, power, ceiling, steepness))
-
-        own = r_energy * scale
-        base = own + 1
-        for slot in self.structure:
-            base = torch.addcmul(base, slot(r_energy), scale)
-        active = torch.sigmoid(torch.addcmul(-log_odds, power, base.log()).clamp_min(-30))
-        gain = ceiling * active
-        return Shrinkage(gain, torch.addcmul(gain, gain * (1 - active) * own / base, steepness))
-
-
-def _suits_kernel(r_energy: Tensor, log_odds: Tensor) -> bool:
-    if torch.compiler.is_compiling() or log_odds.requires_grad or r_energy.requires_grad:
-        return False
-    return r_energy.numel() >= KERNEL_FROM_ENTRIES and r_energy.is_cpu and r_energy.dtype == torch.float32
+        law, r_energy = law_of(self.gains(offset), r_var, reals_per_entry(r)), energy(r)
+        context = sum((slot(r_energy) * law.scale for slot in self.structure), 1)
+        return Shrinkage(*shrinkage(law, *switch(law, r_energy, context)))
 
 
 class Neighbours(Slot):

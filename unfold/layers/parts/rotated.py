@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, weighted_sums
+from unfold.formulas.vamp_sbl import lmmse_scalars, misfit
 from unfold.operators.base import Operator, once
 
 
@@ -17,18 +18,17 @@ def lmmse(p: Tensor, p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Op
 
     The last form does not cancel when the noise is tiny.
     """
-    d = (Phi.row_energy() + noise_var / p_var).reciprocal_()
+    d = 1 / (Phi.row_energy() + noise_var / p_var)
     _, passed, spread = weighted_sums(_row_sums(Phi), d).split(1, -1)
-    passed = passed.clamp_min(1e-30)
-    r = Phi.H((d * residual).mul_(Phi.N / passed)).add_(p)
-    return r, (p_var * (Phi.N - Phi.rank()) + noise_var * spread) / passed
+    lift, r_var = lmmse_scalars(p_var, noise_var, passed, spread, Phi.N, Phi.rank())
+    return p + Phi.H(lift * d * residual), r_var
 
 
 def misfits(p_var: Tensor, noise_var: Tensor, residual: Tensor, Phi: Operator) -> tuple[Tensor, Tensor]:
     """The factors by which the residual asks `noise_var` and `p_var` to grow. Both are 1 at the evidence's maximum."""
-    precision = torch.addcmul(noise_var, p_var, Phi.row_energy()).reciprocal_()
-    seen = weighted_sums(_row_sums(Phi), energy(precision * residual))
-    noise_misfit, prior_misfit, _ = (seen / weighted_sums(_row_sums(Phi), precision)).clamp(1e-6, 1e6).split(1, -1)
+    precision = 1 / (noise_var + p_var * Phi.row_energy())
+    seen, expected = (weighted_sums(_row_sums(Phi), each) for each in (energy(precision * residual), precision))
+    noise_misfit, prior_misfit, _ = misfit(seen, expected).split(1, -1)
     return noise_misfit, prior_misfit
 
 

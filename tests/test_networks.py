@@ -56,6 +56,8 @@ EDITS = {
     "the matrix in place": ("lamp_sbl", lambda network: network.A.neg_()),
     "a ridge": ("lamp_sbl", lambda network: ridge(network).add_(3)),
     "a ridge's data": ("lamp_sbl", lambda network: setattr(ridge(network), "data", ridge(network) + 3)),
+    "a gain's data, in place": ("vamp_sbl", lambda network: network.layer(0).gains.theta.data.add_(0.5)),
+    "the matrix's data, in place": ("lamp_sbl", lambda network: network.A.data.neg_()),
     "a gain": ("lamp_sbl", lambda network: network.layer(0).gains.theta.add_(0.5)),
 }
 

@@ -6,10 +6,10 @@ import tempfile
 import numpy as np
 import pytest
 
-from unfold.kernels import numba_tools, power_law, sweep_numba
+from unfold.kernels import numba_tools, sweep_numba
 
 
-@pytest.mark.parametrize("module", [numba_tools, power_law, sweep_numba], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [numba_tools, sweep_numba], ids=lambda module: module.__name__)
 def test_kernels_need_no_folder_that_can_be_written(module, monkeypatch):
     def refuse(dir):
         raise PermissionError(dir)

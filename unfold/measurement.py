@@ -7,7 +7,6 @@ from torch import Tensor
 
 from unfold.algebra import abs2, energy, in_double, or_one, rows_of, squared_norm, total
 from unfold.operators.base import Operator
-from unfold.operators.structured import Kronecker
 
 
 class Measurement(NamedTuple):
@@ -16,7 +15,7 @@ class Measurement(NamedTuple):
     y: Tensor  # (batch, snapshots, M)
     operator: Operator  # the sensing matrix after the dictionary
     noise_var: Tensor | None = None  # (1 or batch, 1, 1)
-    dictionary: Kronecker | None = None
+    dictionary: Operator | None = None
     unit: Tensor | None = None  # (batch, 1, 1): what the user's y was divided by
 
     @property

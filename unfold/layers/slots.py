@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from unfold.algebra import abs2, or_one, product, total
 from unfold.formulas.gains import controlled, gain_from
-from unfold.machine.stamps import Stamp
 from unfold.operators.base import Matrix, Operator
 
 Values = TypeVar("Values", bound=tuple)
@@ -141,7 +140,7 @@ class Ridge(Slot):
             return self._compute(A)
         if torch.compiler.is_compiling():  # whoever compiles has called this just before
             return A.derived[key][1] if key in A.derived else self._compute(A)
-        return A.kept(key, Stamp([self.log_ridge]), self._compute)
+        return A.kept("ridge", [self], self._compute)
 
     def _compute(self, A: Operator) -> Operator:
         U, Phi = A.rotation(False)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, mean, pooled, reals_per_entry, squared_norm, total
+from unfold.formulas import Scalar
 from unfold.formulas import vamp_sbl as formulas
 from unfold.formulas.power_law import PowerLawGains
 from unfold.formulas.vamp_sbl import QUIET_NOISE, START_ACTIVITY, START_NOISE, VampSblGains, bounded
@@ -86,10 +87,11 @@ class VampSbl(Layer):
     def forward(self, state: VampSblState, measurement: Measurement) -> VampSblState:
         Phi, own_offset, m_step_offset = measurement.operator, None, None
         if self.controller is not None and state.trend is not None:
+            age, constants = state.trend.age, state.trend.constants
             if self.quiet:
-                quiet = state.trend.age < self.quiet
-                state = state._replace(noise_var=torch.where(quiet, QUIET_NOISE * Phi.load(), state.noise_var))
-            seen = *formulas.features(state, state.trend, Phi.load()), state.trend.constants
+                quiet = torch.where(age < self.quiet, QUIET_NOISE * Phi.load(), state.noise_var)
+                state = state._replace(noise_var=quiet)
+            seen = *formulas.features(state, state.trend, Phi.load()), constants
             own_offset, m_step_offset = self.controller(seen).split(self.sizes, -1)
         gains = self.gains(own_offset)
 
@@ -125,7 +127,8 @@ class VampSbl(Layer):
         return torch.sigmoid(offset + slope * r_energy)
 
     def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:
-        rate, awake = formulas.SLOWEST_RATE, torch.tensor(True)
+        rate: Scalar = formulas.SLOWEST_RATE
+        awake: Scalar = True
         if before.trend is not None and after.trend is not None:
             rate, awake = formulas.rate_of(after.trend.pace, before.trend.pace), after.trend.age > self.quiet
         change = squared_norm(after.x - before.x) / measurement.operator.N

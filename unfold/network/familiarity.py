@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, in_double, squared_norm, total
-from unfold.measurement import Measurement
 from unfold.models import Facts
+from unfold.operators.base import Operator
 
 VECTORS = 256
 MARGIN = 1.3
@@ -29,31 +29,35 @@ class Marks(NamedTuple):
     density: Tensor  # ||x||_1^2 / ||x||_2^2: about the number of non-zeros
 
 
-def marks_of(x: Tensor, measurement: Measurement) -> Marks:
-    """For x in the user's units, and a measurement with the matrix that made y."""
-    level, residual, x_energy = (
-        squared_norm(in_double(measurement.y)),
-        squared_norm(in_double(measurement.residual(x))),
-        energy(in_double(x)),
-    )
-    return Marks(level, residual, residual / level, total(x_energy.sqrt()) ** 2 / total(x_energy))
+class Familiarity:
+    """The limits that follow from what `solve` makes of seeded vectors, measured by the true operator `A`.
 
+    A network that takes y in `any_units` may leave a large residual, if it is not a large share of y too.
+    """
 
-def own_marks(facts: Facts, like: Measurement, solve: Callable[[Tensor], Tensor]) -> Marks:
-    """The marks of what `solve` makes of seeded vectors from the setting, measured `like` the user's."""
-    generator, dtype = torch.Generator().manual_seed(0), like.y.dtype
-    x = facts.prior.sample((VECTORS, facts.snapshots, facts.N), dtype, generator, facts.non_zeros)
-    noise = torch.randn(VECTORS, facts.snapshots, facts.M, dtype=dtype, generator=generator)
-    y = like.operator(x.to(like.y.device)) + math.sqrt(facts.noise_var) * noise.to(like.y.device)
-    return marks_of(solve(y), like._replace(y=y))
+    def __init__(
+        self, facts: Facts, A: Operator, solve: Callable[[Tensor], Tensor], has_prior: bool, any_units: bool
+    ) -> None:
+        self.A, self.any_units, self.margin = A, any_units, MARGIN if has_prior else ROUGH_MARGIN
+        generator = torch.Generator().manual_seed(0)
+        x = facts.prior.sample((VECTORS, facts.snapshots, facts.N), A.dtype, generator, facts.non_zeros)
+        noise = torch.randn(VECTORS, facts.snapshots, facts.M, dtype=A.dtype, generator=generator)
+        y = A(x.to(A.device)) + math.sqrt(facts.noise_var) * noise.to(A.device)
+        own = self.marks(solve(y), y)
+        self.most = Marks(*(self.margin * mark.nanquantile(0.99) for mark in own))
+        self.usual_share, self.least_level = self.margin * own.unexplained.nanquantile(0.9), own.level.amin()
 
+    def marks(self, x: Tensor, y: Tensor) -> Marks:
+        level, residual = (squared_norm(in_double(each)) for each in (y, y - self.A(x)))
+        x_energy = energy(in_double(x))
+        return Marks(level, residual, residual / level, total(x_energy.sqrt()) ** 2 / total(x_energy))
 
-def unfamiliar(marks: Marks, own: Marks, has_prior: bool, any_units: bool) -> Tensor:
-    """A network that takes y in `any_units` may leave a large residual, if it is not a large share of y too."""
-    margin = MARGIN if has_prior else ROUGH_MARGIN
-    most = Marks(*(margin * mark.nanquantile(0.99) for mark in own))
-    dense, noisy = marks.density > most.density, marks.residual > most.residual
-    if any_units:
-        usual = margin * own.unexplained.nanquantile(0.9)
-        return dense | (marks.unexplained > most.unexplained) | (noisy & (marks.unexplained > MARGIN * usual))
-    return dense | noisy | (marks.level > margin * most.level) | (margin**2 * marks.level < own.level.amin())
+    def rejects(self, x: Tensor, y: Tensor) -> Tensor:
+        """For x in the user's units."""
+        marks, most = self.marks(x, y), self.most
+        noisy = marks.residual > most.residual
+        if self.any_units:
+            odd = (marks.unexplained > most.unexplained) | (noisy & (marks.unexplained > MARGIN * self.usual_share))
+        else:
+            odd = noisy | (marks.level > self.margin * most.level) | (self.margin**2 * marks.level < self.least_level)
+        return (odd | (marks.density > most.density)) & (marks.level > 0)

@@ -1,18 +1,16 @@
 """A fixed number of layers: what is trained, stored, compiled and exported."""
 
 import copy
-import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from unfold.errors import InputError, require
-from unfold.files.storage import atomic_write
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Layer, states
 from unfold.layers.slots import Slot
@@ -23,21 +21,14 @@ from unfold.machine.memory import chunk_size, require_memory
 from unfold.machine.stamps import Stamp
 from unfold.measurement import Measurement
 from unfold.models import Facts
-from unfold.network.familiarity import marks_of, own_marks, unfamiliar
+from unfold.network.export import write_program
+from unfold.network.familiarity import Familiarity
 from unfold.operators.base import Operator
-from unfold.operators.structured import Kronecker
-from unfold.operators.structured import sensing as sensing_operator
+from unfold.operators.structured import Composed, Kronecker, sensing
 from unfold.settings.config import WITHOUT_PRIOR
 from unfold.solving.driver import iterate
 from unfold.solving.result import Result, collect
 from unfold.solving.solution import Solution, Status, in_user_units
-
-
-class Sensing(NamedTuple):
-    """A network's matrix and dictionary on one device, as its layers see them."""
-
-    operator: Operator
-    dictionary: Kronecker | None
 
 
 class Network(nn.Module):
@@ -64,9 +55,9 @@ class Network(nn.Module):
         self.depth, self.tied = config["layers"], config["model"]["tied"]
         self._A, self.true_A, self.dictionary = A, true_A, dictionary
         self.register_buffer("_place", torch.zeros(0), persistent=False)
-        self._sensing: tuple[torch.device, Stamp, Sensing] | None = None
+        self._operator: tuple[Stamp, Operator] | None = None
         self._compiled: Compiled | None = None
-        self._rehearsed: tuple | None = None  # what the last compiled call found
+        self._rehearsed: tuple[tuple, Stamp] | None = None  # what the last compiled call found
 
     @property
     def A(self) -> Tensor | None:
@@ -119,30 +110,37 @@ class Network(nn.Module):
         require(self.tied or layers <= self.depth, f"this untied network has {self.depth} layers, not {layers}")
         return int(layers)
 
-    def sensing(self, device: torch.device) -> Sensing:
-        """Kept, with all that layers derive from it, until the matrix or the dictionary changes."""
+    def operator(self, device: torch.device) -> Operator:
+        """The matrix after the dictionary. It is kept, with all that derives from it, until either changes."""
         if self.A is None:
             raise InputError("this network has no matrix of its own: give --matrix, or call recover(A, y, method=net)")
         if torch.compiler.is_compiling():  # by the caller, whose program could not notice a change
-            return _sensing(self.A, self.dictionary, device)
-        kept, stamp = self._sensing, Stamp([self.A, *(self.dictionary.factors if self.dictionary else ())])
-        if kept is None or kept[:2] != (device, stamp):
-            self._sensing = kept = device, stamp, _sensing(self.A, self.dictionary, device)
-        return kept[2]
+            return self._behind(self.A, device)
+        kept, sources = self._operator, [self.A, *(self.dictionary.factors if self.dictionary else ())]
+        if kept is None or kept[1].device != device or not kept[0].holds(sources):
+            self._operator = kept = Stamp(sources), self._behind(self.A, device)
+        return kept[1]
 
-    def measurement(self, y: Tensor, sensing: Sensing | None = None) -> Measurement:
-        """y (batch, snapshots, M) with the network's own matrix, and its noise variance if the layers need it."""
-        (matrix, dictionary), noise_var = sensing or self.sensing(y.device), None
+    def _behind(self, A: Tensor, device: torch.device) -> Operator:
+        return sensing(A.to(device)[None], self.dictionary and self.dictionary.to(device))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy derives everything anew."""
+        return super().__getstate__() | {"_operator": None, "_rehearsed": None}
+
+    def measurement(self, y: Tensor, operator: Operator | None = None) -> Measurement:
+        """y (batch, snapshots, M) with the network's own operator, and its noise variance if the layers need it."""
+        operator, noise_var = (operator or self.operator(y.device)).to(y.dtype), None
         if self.layer(0).needs_noise_var:
             noise_var = torch.full((1, 1, 1), self.facts.noise_var, dtype=torch.float64, device=y.device)
-        return Measurement(y, matrix.to(y.dtype), noise_var, dictionary)
+        return Measurement(y, operator, noise_var, operator.inner if isinstance(operator, Composed) else None)
 
     def states(self, measurement: Measurement, depth: int, call: Callable = nn.Module.__call__) -> Iterator[Any]:
         return states(self.layer, measurement, depth, call)
 
-    def estimate(self, y: Tensor, depth: int, sensing: Sensing | None = None) -> Tensor:
+    def estimate(self, y: Tensor, depth: int, operator: Operator | None = None) -> Tensor:
         """The signal from y (batch, snapshots, M), with no checks."""
-        measurement = self.layer(0).prepare(self.measurement(y, sensing))
+        measurement = self.layer(0).prepare(self.measurement(y, operator))
         for state in self.states(measurement, depth):
             x = state.x
         return measurement.signal(x)
@@ -164,8 +162,9 @@ class Network(nn.Module):
         # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
         if not (y.is_cuda and self._compiled):
             require_finite(y, "y")
-        weights = list(self.parameters())
-        tracked = torch.is_grad_enabled() and (y.requires_grad or any(weight.requires_grad for weight in weights))
+        tracked = torch.is_grad_enabled() and (
+            y.requires_grad or any(weight.requires_grad for weight in self.parameters())
+        )
         size = max(len(batch), 1) if tracked else self._chunk_size(dtype, len(batch))
 
         def solve(first: int) -> Tensor:
@@ -173,7 +172,7 @@ class Network(nn.Module):
             with torch.set_grad_enabled(tracked):
                 if tracked or self._compiled is None:
                     return self.estimate(chunk, depth)
-                return self._compiled_estimate(self._compiled, chunk, depth, weights)
+                return self._compiled_estimate(self._compiled, chunk, depth)
 
         if 0 < len(batch) <= size:
             x = solve(0).to(y.device, result_dtype)
@@ -195,25 +194,26 @@ class Network(nn.Module):
         wants_numpy, facts, depth = not isinstance(y, Tensor), self.facts, self.checked_depth(layers)
         batch, dtype, result_dtype = self._checked(y := as_tensor(y, "y"))
         require_finite(y, "y")
-        size, sensing = self._chunk_size(dtype), self.sensing(self.device)
-        true_matrix = (
-            sensing.operator if self.true_A is None else _sensing(self.true_A, self.dictionary, self.device).operator
-        )
+        size, operator = self._chunk_size(dtype), self.operator(self.device).to(dtype)
 
         def solve(y: Tensor) -> Solution:
-            prepared = self.layer(0).prepare(self.measurement(y, sensing))
+            prepared = self.layer(0).prepare(self.measurement(y))
             return in_user_units(iterate(self.stack(), prepared, depth, True), prepared._replace(noise_var=None))
 
-        blank = Measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device), true_matrix.to(dtype))
-        own = own_marks(facts, blank, lambda y: torch.cat([solve(part).x for part in y.split(size)]))
-        any_units = self.layer(0).prepare(self.measurement(blank.y)).unit is not None
-        any_units = any_units and not self.layer(0).needs_noise_var
-        has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+        def calibrate(operator: Operator) -> Familiarity:
+            blank = self.measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device))
+            any_units = self.layer(0).prepare(blank).unit is not None and not self.layer(0).needs_noise_var
+            has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+            truth = operator if self.true_A is None else self._behind(self.true_A, self.device).to(dtype)
+            return Familiarity(
+                facts, truth, lambda y: torch.cat([solve(part).x for part in y.split(size)]), has_prior, any_units
+            )
+
+        familiarity = operator.kept(("familiarity", depth), self.stack(), calibrate)
 
         def solve_rows(rows: slice) -> Solution:
             solution = solve(chunk := batch[rows].to(self.device, dtype))
-            marks = marks_of(solution.x, blank._replace(y=chunk))
-            return solution.flagged(unfamiliar(marks, own, has_prior, any_units) & (marks.level > 0), Status.MISFIT)
+            return solution.flagged(familiarity.rejects(solution.x, chunk), Status.MISFIT)
 
         result = collect(solve_rows, size, y, facts.snapshots > 1, facts.N, result_dtype)
         x = self.dictionary.to(y.device)(result.x) if self.dictionary else result.x
@@ -236,17 +236,16 @@ class Network(nn.Module):
         cost = self.layer(0).workspace(self.facts.M, self.facts.N) * self.facts.snapshots * dtype.itemsize
         return chunk_size(cost, self.device, "one vector of this network", vectors)
 
-    def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int, weights: list[nn.Parameter]) -> Tensor:
-        """Compiled code reads what layers have derived from the matrix and their ridges, but cannot renew it.
+    def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int) -> Tensor:
+        """Compiled code reads what layers have derived from the matrix and their weights, but cannot renew it.
 
         So after any change to those, one vector takes the uncompiled path first.
         """
-        sensing, scalars = self.sensing(y.device), [weight for weight in weights if not weight.dim()]
-        found = sensing.operator, y.dtype, depth, Stamp(scalars), [scalar.requires_grad for scalar in scalars]
-        if found != self._rehearsed:
+        operator, last = self.operator(y.device), self._rehearsed
+        if last is None or last[0] != (operator, y.dtype, depth) or not last[1].holds(self.stack()):
             self.estimate(y[:1], depth)
-            self._rehearsed = found
-        x = compiled(self, y, depth, sensing, variant=(y.device, y.dtype, depth))
+            self._rehearsed = (operator, y.dtype, depth), Stamp(self.stack())
+        x = compiled(self, y, depth, operator, variant=(y.device, y.dtype, depth))
         return x.clone() if x.is_cuda else x  # the next replay of a CUDA graph would overwrite it
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
@@ -262,32 +261,12 @@ class Network(nn.Module):
     @plain_arithmetic()
     def export(self, path: str | Path) -> None:
         """Write a `torch.export` program that takes y (batch, M) and runs without this package."""
-        path, facts = Path(path).expanduser(), self.facts
-        require(path.suffix.lower() != ".onnx", f"export writes torch's own format, not ONNX: name it {path.stem}.pt2")
-        require(not path.exists(), f"{path} already exists and is never overwritten")
-        require(path.parent.is_dir(), f"cannot write {path}: the folder {path.parent} does not exist")
+        facts, operator = self.facts, self.operator(self.device)
+
+        def program(y: Tensor) -> Tensor:
+            batch = y.reshape(-1, facts.snapshots, facts.M).to(torch.promote_types(y.dtype, self._place.dtype))
+            return self.estimate(batch, self.depth, operator).to(y.dtype).reshape(*y.shape[:-1], *facts.shape)
+
         shape = (4, facts.snapshots, facts.M) if facts.snapshots > 1 else (4, facts.M)
-        y = torch.ones(shape, dtype=torch.complex64 if facts.is_complex else torch.float32, device=self.device)
-        program, buffer = _Program(self), io.BytesIO()
-        program(y)  # what derives from the matrix is computed now, and exported as constants
-        torch.export.save(torch.export.export(program, (y,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), buffer)
-        with atomic_write(path) as file:
-            file.write(buffer.getbuffer())
-
-
-def _sensing(A: Tensor, dictionary: Kronecker | None, device: torch.device) -> Sensing:
-    A, dictionary = A.to(device), dictionary and dictionary.to(device)
-    return Sensing(sensing_operator(A[None], dictionary), dictionary)
-
-
-class _Program(nn.Module):
-    """A network with its matrix as it is now."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network, self.sensing = network, network.sensing(network.device)
-
-    def forward(self, y: Tensor) -> Tensor:
-        network, facts = self.network, self.network.facts
-        batch = y.reshape(-1, facts.snapshots, facts.M).to(torch.promote_types(y.dtype, network._place.dtype))
-        return network.estimate(batch, network.depth, self.sensing).to(y.dtype).reshape(*y.shape[:-1], *facts.shape)
+        example = torch.ones(shape, dtype=torch.complex64 if facts.is_complex else torch.float32, device=self.device)
+        write_program(self, program, example, Path(path).expanduser())

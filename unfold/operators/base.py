@@ -1,14 +1,15 @@
 """The operator interface, and the dense matrix. An operator never changes, so it can own what derives from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unfold.algebra import abs2, in_double, mean, or_one, product, rows_of, total
 from unfold.machine.memory import require_memory
+from unfold.machine.stamps import Stamp
 
 Value = TypeVar("Value")
 LARGEST_BATCH = 2**14  # matrices for one call of the eigensolver, which is reported to fail on GPUs at twice that
@@ -70,11 +71,12 @@ class Operator:
         """The operator of some vectors of the batch."""
         return self
 
-    def kept(self, key: tuple, stamp: object, derive: Callable[["Operator"], Value]) -> Value:
-        """Like `once`, for what also depends on weights: it is derived anew whenever their `stamp` has changed."""
+    def kept(self, name: object, modules: Sequence[nn.Module], derive: Callable[["Operator"], Value]) -> Value:
+        """Like `once`, for what also depends on weights: it is derived anew whenever those have changed."""
+        key = name, id(modules[0])
         entry = self.derived.get(key)
-        if entry is None or entry[0] != stamp:
-            entry = self.derived[key] = stamp, derive(self)
+        if entry is None or not entry[0].holds(modules):
+            entry = self.derived[key] = Stamp(modules), derive(self)
         return entry[1]
 
     @once

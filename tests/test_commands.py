@@ -192,7 +192,6 @@ def test_two_ranks_agree_with_each_other_and_with_one_process():
         "problem = unfold.Problem(m=30, n=50)\n"
         "net = unfold.train(problem=problem, layers=4, steps=50, joint_steps=100, devices=2, device='cpu', out='two')\n"
         "torch.save(net.state_dict(), f\"rank{os.environ.get('LOCAL_RANK', 0)}.pt\")\n"
-        "torch.distributed.barrier()\n"
     )
     environment = ENVIRONMENT | {
         "MASTER_ADDR": "127.0.0.1",

@@ -42,7 +42,7 @@ def untrained(model, problem, depth=3, **options):
     layers = build_layers(settings, depth, problem.facts)
     for module in torch.nn.ModuleList(layers).modules():
         if isinstance(module, Profile):
-            module.fit(torch.linspace(0.2, 2, problem.facts.N))
+            module.fit(lambda: torch.linspace(0.2, 2, problem.facts.N))
     return unfold.Network(layers, problem.facts, {"model": settings, "layers": depth}, problem.A, problem.true_A)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,8 +15,7 @@ from unfold.kernels import sweep
 from unfold.machine import memory
 from unfold.machine.devices import pick_device
 from unfold.models import MODELS
-from unfold.settings.config import TrainConfig, TrainingConfig
-from unfold.training import run, step
+from unfold.training import ranks, run, step, summary
 from unfold.training.resuming import stored_config
 
 STOPPED = Path(__file__).parent / "checkpoints/version-1/stopped/lamp_sbl"
@@ -75,7 +75,7 @@ def test_a_replayed_step_trains_like_eager_ones(model, options, changes, monkeyp
         return network.state_dict(), [list(state.values()) for state in seen]
 
     settings = QUICK | options | {"layers": 2, "steps": 2, "joint_steps": 3, "lr": 0.01, "device": "cpu"}
-    monkeypatch.setattr(run, "summarise", lambda *_: None)
+    monkeypatch.setattr(summary, "_draw", lambda *_: None)
     monkeypatch.setattr(sweep, "_is_tracing", lambda: True)  # Numba's kernels pass torch by; a GPU's do not
     eager = last_weights("eager")
     monkeypatch.setattr(step, "capture", capture)
@@ -137,8 +137,11 @@ def test_a_card_that_torch_has_no_kernels_for_is_passed_over(cards, capability, 
 def test_ranks_take_the_cards_from_the_named_one_on(cards, monkeypatch):
     monkeypatch.setattr("__main__.__file__", "train.py", raising=False)  # pytest's workers have no script
 
+    monkeypatch.setattr(ranks, "_fabric", fabric := Mock())
+
     def taken(device):
-        return [card.index for card in run._devices(TrainConfig(device=device, training=TrainingConfig(devices=2)))]
+        ranks.Ranks(device, 2)
+        return fabric.call_args.args[2]
 
     assert taken("cuda:1") == [1, 2] and taken("auto") == [0, 1]
     with pytest.raises(unfold.InputError, match="cuda:3 is not available"):

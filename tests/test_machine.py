@@ -52,7 +52,7 @@ def answers(device, folder):
 @pytest.mark.parametrize("change", CHANGES)
 def test_entry_points_ignore_torchs_settings_and_leave_them(change, device, monkeypatch):
     monkeypatch.setattr("unfold.evaluation.run.draw_report", lambda *_: None)  # figures take most of the time
-    monkeypatch.setattr("unfold.training.run.summarise", lambda *_: None)
+    monkeypatch.setattr("unfold.training.summary._draw", lambda *_: None)
     expected = answers(device, "plain")
     with CHANGES[change](device):
         before, found, after = settings(), answers(device, "changed"), settings()

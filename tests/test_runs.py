@@ -1,21 +1,23 @@
 """A run among its surroundings: the user's files, a notebook, a cluster, and the program that calls it."""
 
-import logging
+import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
-import lightning
 import numpy as np
 import pytest
 import torch
-from support import QUICK, small_problem
+from support import ENVIRONMENT, QUICK, small_problem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import unfold
 from unfold.machine import memory
 from unfold.training import loop, resuming
+from unfold.training.ranks import Ranks
 from unfold.training.run import run
 
 SHORT = QUICK | {"layers": 1, "device": "cpu"}
@@ -90,8 +92,6 @@ def test_an_interrupt_stays_an_interrupt_and_can_be_repeated(monkeypatch):
 
 
 def test_sigterm_is_only_noted_until_the_round_ends(monkeypatch):
-    connector = lightning.pytorch.trainer.connectors.signal_connector._SignalConnector
-    monkeypatch.setattr(connector, "_sigterm_notifier_fn", lambda *_: pytest.fail("Lightning's handler broadcasts"))
     stop_in_the_first_round(monkeypatch, signal.SIGTERM)
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
@@ -106,12 +106,75 @@ def test_a_notebook_is_refused_several_devices_before_anything_is_written(monkey
     assert not Path("run").exists()
 
 
-def test_a_run_logs_as_any_task_of_a_cluster_and_leaves_the_log_levels(monkeypatch, caplog):
-    monkeypatch.setattr(lightning.pytorch.utilities.rank_zero_only, "rank", 1)  # what SLURM_PROCID=1 makes of it
-    caplog.set_level(logging.DEBUG, "lightning.pytorch")
-    unfold.train(problem=small_problem(), out="run", **SHORT)
+def srun_task(rank, tasks):
+    """What srun tells a task that has a node to itself."""
+    counts = dict.fromkeys(("NTASKS", "STEP_NUM_TASKS", "NNODES"), tasks)
+    told = counts | {"PROCID": rank, "NODEID": rank, "LOCALID": 0, "NTASKS_PER_NODE": 1, "JOB_NAME": "train"}
+    return {f"SLURM_{name}": str(value) for name, value in told.items()}
+
+
+@pytest.mark.parametrize("job", [srun_task(0, 1) | {"SLURM_ARRAY_TASK_ID": "3"}, srun_task(1, 2)])
+def test_a_job_of_an_array_or_one_task_of_many_trains_alone(job, monkeypatch):
+    alone = unfold.train(problem=small_problem(), **SHORT)
+    monkeypatch.setattr(os, "environ", os.environ | job)
+    network = unfold.train(problem=small_problem(), out="run", **SHORT)
+    torch.testing.assert_close(network.state_dict(), alone.state_dict(), atol=0, rtol=0)
     assert "loss" in EventAccumulator("run").Reload().Tags()["scalars"]
-    assert logging.getLogger("lightning.pytorch").level == logging.DEBUG
+
+
+def test_sruns_tasks_are_ranks_if_the_devices_count_them(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | srun_task(2, 3))
+    ranks = Ranks("cpu", 3)
+    assert (ranks.rank, ranks.count, ranks.fabric.local_rank, ranks.fabric.world_size) == (2, 3, 0, 3)
+    with pytest.raises(unfold.InputError, match="devices is 2, but 3 ranks were started"):
+        Ranks("cpu", 2)
+    del os.environ["SLURM_NTASKS_PER_NODE"]
+    with pytest.raises(unfold.InputError, match="--ntasks-per-node"):
+        Ranks("cpu", 3)
+
+
+NODE = f"""
+import os, pytest, torch, unfold
+from pathlib import Path
+
+problem, drawn = unfold.Problem(m=12, n=20), []
+with pytest.raises(unfold.InputError, match="ranks differ"):
+    unfold.train(problem=problem, lr=int(os.environ["RANK"]), **{SHORT})
+
+def draw(count, generator, stream="train"):
+    batch = unfold.Problem.draw(problem, count, generator, stream)
+    drawn.extend([batch.signal] if stream == "train" else [])
+    return batch
+
+problem.draw = draw
+network = unfold.train(problem=problem, out="run", **{SHORT | {"layers": 2}})
+torch.save((network.state_dict(), torch.stack(drawn)), "seen.pt")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface as Linux does")
+def test_two_nodes_under_torchrun_end_with_the_same_weights():
+    Path("node.py").write_text(NODE)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    nodes = []
+    for name in "01":  # each has a disk of its own
+        Path(name).mkdir()
+        words = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--node-rank={name}", "../node.py"]
+        nodes.append(subprocess.Popen(words, cwd=name, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}))
+    try:
+        assert [node.wait(100) for node in reversed(nodes)] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+    (weights, signals), (other_weights, other_signals) = (torch.load(f"{name}/seen.pt") for name in "01")
+    torch.testing.assert_close(weights, other_weights, atol=0, rtol=0)
+    torch.testing.assert_close(weights, unfold.load("0/run").state_dict(), atol=0, rtol=0)
+    assert weights["layers.1.B.delta"].any()
+    assert signals.shape == other_signals.shape == (12, QUICK["batch_size"] // 2, 1, 20)
+    assert not any(map(torch.equal, signals, other_signals))
+    assert [path.name for path in Path("1").iterdir()] == ["seen.pt"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
@@ -147,7 +210,7 @@ def test_signals_that_are_all_zero_are_refused_before_anything_is_written():
 
 
 def test_a_network_that_ends_without_a_finite_error_is_not_saved(monkeypatch):
-    monkeypatch.setattr(loop.Stagewise, "on_train_end", lambda self: self.network.layer(0).B.delta.data.fill_(1e38))
+    monkeypatch.setattr(loop.Stagewise, "fit", lambda self, _: self.network.layer(0).B.delta.data.fill_(1e38))
     with pytest.raises(unfold.InputError, match="diverges"):
         unfold.train(problem=small_problem(), out="run", **SHORT)
     assert not Path("run/model.ckpt").exists()

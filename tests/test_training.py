@@ -105,10 +105,10 @@ def test_a_non_finite_step_never_reaches_the_weights(monkeypatch, device):
 
 
 def test_a_run_that_ends_worse_than_its_start_says_so(monkeypatch, capsys):
-    def ruin(self):
+    def ruin(self, quiet):
         self.network.layer(0).B.delta.data.fill_(5)
 
-    monkeypatch.setattr(loop.Stagewise, "on_train_end", ruin)
+    monkeypatch.setattr(loop.Stagewise, "fit", ruin)
     unfold.train(problem=small_problem(), layers=1, **QUICK)
     assert "worse than its untrained start" in capsys.readouterr().err
 

@@ -1,7 +1,7 @@
 """The learnable parts that plug into layers. Each leaves the layer as it was until it is trained."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, Literal, TypeVar
 
@@ -20,6 +20,15 @@ class Slot(nn.Module):
 
     bound_to: Literal["matrix", "grid"] | None = None  # whether it serves only one matrix, or one layout of x
     is_matrix = False  # `tied_matrices` shares it between layers
+    at_matrix_rate = False  # it trains at `matrix_lr`, not at `lr`
+    only_layerwise = False  # it stays frozen in a joint stage that follows layer-wise ones
+
+    def fit(self, mean_energy: Callable[[], Tensor]) -> None:
+        """Before training, take what it needs from the examples. `mean_energy()` is their E|x_n|^2."""
+
+
+def slots_of(network: nn.Module) -> list[Slot]:
+    return [module for module in network.modules() if isinstance(module, Slot)]
 
 
 class Gains(Slot, Generic[Values]):
@@ -99,7 +108,7 @@ class Controller(nn.Module):
 class Delta(Slot):
     """A learned matrix: its start plus a delta, in multiples of `unit`, the size of a typical entry."""
 
-    bound_to, is_matrix = "matrix", True
+    bound_to, is_matrix, at_matrix_rate = "matrix", True, True
 
     def __init__(self, rows: int, columns: int, is_complex: bool, unit: float) -> None:
         super().__init__()
@@ -127,6 +136,7 @@ class Ridge(Slot):
     """
 
     is_matrix = True
+    only_layerwise = True  # which saves a product per layer
 
     def __init__(self, ridge: float) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Layer-wise and joint training. Only `loop` imports Lightning."""
+"""Layer-wise and joint training. Only `ranks` imports Lightning."""

@@ -1,25 +1,17 @@
-"""The stage schedule on Lightning, which launches the ranks and joins their gradients.
+"""The stages in rounds: some optimiser steps on data that depend only on the round's number, then a validation."""
 
-A Lightning step is one round: some optimiser steps on data that depend only on the round's number, then a validation.
-"""
-
-import itertools
-import logging
 import math
 import signal
 import sys
 import threading
 import time
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -29,87 +21,69 @@ from unfold.network.network import Network
 from unfold.problems import seeds
 from unfold.problems.source import Batch, Source
 from unfold.settings.config import TrainingConfig
+from unfold.training.ranks import Ranks
 from unfold.training.stages import Progress, Stage, decibels, loss_of, plan, validation_errors
 from unfold.training.step import Step, layer_caller
 
 SAVE_EVERY_SECONDS = 2.0
 
 
-class Stagewise(lightning.LightningModule):
-    def __init__(
-        self,
-        network: Network,
-        problem: Source,
-        config: TrainingConfig,
-        progress: Progress,
-        validation: list[Batch],
-        folder: Path,
-        quiet: bool,
-    ) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-        self.network, self.problem, self.config, self.progress = network, problem, config, progress
-        self.validation, self.folder, self.quiet = validation, folder, quiet
-        self.stages = plan(network, config)
-        self.stepper: Step | None = None
-        self.call = layer_caller(config)
-        self.next_save, self.terminated = 0.0, False
-        self.callers_handler = signal.getsignal(signal.SIGTERM)
-        self.events: SummaryWriter | None = None
-        self.opened = ExitStack()
+@dataclass
+class Stagewise:
+    network: Network
+    problem: Source
+    config: TrainingConfig
+    progress: Progress
+    validation: list[Batch]
+    ranks: Ranks
+    folder: Path
+    stepper: Step | None = None
+    next_save: float = 0.0
 
-    def configure_optimizers(self) -> None:
-        """Each stage makes its own."""
+    def fit(self, quiet: bool) -> None:
+        """Run the remaining stages. SIGTERM ends all ranks after their round, in SystemExit with the shell's status."""
+        progress, stages, call = self.progress, plan(self.network, self.config), layer_caller(self.config)
+        if progress.stage == len(stages):
+            return
+        first, total, pause = self.ranks.rank == 0, sum(s.steps for s in stages), 0.1 if sys.stderr.isatty() else 10
+        bar = {"unit": "step", "disable": quiet or not first, "leave": False, "mininterval": pause}
+        with (
+            tqdm(total=total, initial=progress.planned_steps(stages), **bar) as shown,
+            SummaryWriter(str(self.folder), purge_step=progress.total_steps + 1) if first else nullcontext() as events,
+            _noted_termination() as terminated,
+        ):
+            while progress.stage < len(stages):
+                stage = stages[progress.stage]
+                scalars = self.take_round(stage, call)
+                if events:
+                    for tag, value in scalars.items():
+                        events.add_scalar(tag, value, progress.total_steps)
+                shown.set_description(f"{stage.name}, NMSE {scalars[_tag(stage.depth)]:.2f} dB", refresh=False)
+                shown.update(progress.planned_steps(stages) - shown.n)
+                stopping = self.ranks.any(terminated.is_set())
+                if first and (stopping or progress.stage == len(stages) or time.monotonic() > self.next_save):
+                    self.save()
+                if stopping:
+                    break
+        if stopping or terminated.is_set():
+            raise SystemExit(143)
 
-    def on_train_start(self) -> None:
-        total, done = sum(stage.steps for stage in self.stages), self.planned_steps_done()
-        hidden = self.quiet or not self.trainer.is_global_zero
-        pause = 0.1 if sys.stderr.isatty() else 10
-        bar = tqdm(total=total, initial=done, unit="step", disable=hidden, leave=False, mininterval=pause)
-        self.bar = self.opened.enter_context(bar)
-        if self.trainer.is_global_zero:
-            events = SummaryWriter(str(self.folder), purge_step=self.progress.total_steps + 1)
-            self.events = self.opened.enter_context(events)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self.note_termination)  # Lightning puts the caller's back
-
-    def note_termination(self, *details: Any) -> None:
-        """The ranks stop after the round. Lightning's own handler would broadcast amid the round's all-reduces."""
-        self.terminated = True
-        if callable(self.callers_handler):
-            self.callers_handler(*details)
-
-    def planned_steps_done(self) -> int:
-        return sum(stage.steps for stage in self.stages[: self.progress.stage]) + self.progress.step
-
-    def training_step(self, *_: Any) -> None:
-        progress, stage = self.progress, self.stages[self.progress.stage]
-        self.stepper = self.stepper or self.begin(stage)
+    def take_round(self, stage: Stage, call: Callable) -> dict[str, float]:
+        """Returns what TensorBoard shows of it."""
+        progress, self.stepper = self.progress, self.stepper or self.begin(stage, call)
         count = min(self.config.validate_every, stage.steps - progress.step)
-        seed = seeds.seed_of(self.problem.seed, seeds.TRAIN, progress.total_steps, self.global_rank)
+        seed = seeds.seed_of(self.problem.seed, seeds.TRAIN, progress.total_steps, self.ranks.rank)
         started = time.perf_counter()
         loss = self.stepper.take(count, progress.step, seed).item()
         step_ms = 1e3 * (time.perf_counter() - started) / count
         progress.step += count
         progress.total_steps += count
-
         nmse_db = self.validate(stage)
-        metrics = {f"nmse_db/layer_{layer:02}": value for layer, value in enumerate(nmse_db, 1)}
-        if self.events is not None:
-            for tag, value in {"loss": loss, "step_ms": step_ms, **metrics}.items():
-                self.events.add_scalar(tag, value, progress.total_steps)
         if progress.step == stage.steps or progress.step - progress.best_step >= self.config.patience:
             self.finish(stage)
-        self.bar.set_description(f"{stage.name}, NMSE {nmse_db[-1]:.2f} dB", refresh=False)
-        self.bar.update(self.planned_steps_done() - self.bar.n)
+        return {"loss": loss, "step_ms": step_ms} | {_tag(layer): value for layer, value in enumerate(nmse_db, 1)}
 
-        if self.trainer.strategy.reduce_boolean_decision(self.terminated, all=False):
-            self.terminated = self.trainer.should_stop = True
-        self.trainer.should_stop |= progress.stage == len(self.stages)
-        if self.trainer.should_stop or time.monotonic() > self.next_save:
-            self.save()
-
-    def begin(self, stage: Stage) -> Step:
+    def begin(self, stage: Stage, call: Callable) -> Step:
         """Freeze all but the stage's parameters. A stage's start counts as its first candidate for the best."""
         self.network.requires_grad_(False)
         for parameter in stage.parameters:
@@ -120,8 +94,7 @@ class Stagewise(lightning.LightningModule):
             self.validate(stage)
         else:
             self.rescore(stage)
-        average = self.trainer.strategy.reduce if self.trainer.world_size > 1 else None
-        stepper = Step(self.network, self.problem, stage, self.config, average, self.call)
+        stepper = Step(self.network, self.problem, stage, self.config, self.ranks, call)
         stepper.restore(self.progress.optimizer or {})
         return stepper
 
@@ -139,7 +112,7 @@ class Stagewise(lightning.LightningModule):
         """The validation loss, in which all ranks follow the first, and the NMSE by layer."""
         nmse = validation_errors(self.network, self.validation, stage.depth)
         loss = loss_of(nmse[stage.first_output :], stage, self.config.loss).item()
-        return self.trainer.strategy.broadcast(min(math.inf, loss)), nmse
+        return self.ranks.from_first(min(math.inf, loss)), nmse
 
     def validate(self, stage: Stage) -> list[float]:
         """The NMSE by layer. Keeps the weights if they are the stage's best."""
@@ -158,12 +131,13 @@ class Stagewise(lightning.LightningModule):
     def save(self) -> None:
         """Write the resumable state, but spend no more than a twentieth of the time on that."""
         started = time.monotonic()
-        if self.trainer.is_global_zero:
-            moments = self.stepper and self.stepper.optimizer.state_dict()["state"]
-            progress = vars(self.progress) | {"optimizer": moments}
-            path = self.folder / checkpoint.STATE_FILE
-            checkpoint.save(self.network, path, progress=progress)
+        progress = vars(self.progress) | {"optimizer": self.stepper and self.stepper.optimizer.state_dict()["state"]}
+        checkpoint.save(self.network, self.folder / checkpoint.STATE_FILE, progress=progress)
         self.next_save = time.monotonic() + max(SAVE_EVERY_SECONDS, 20 * (time.monotonic() - started))
+
+
+def _tag(layer: int) -> str:
+    return f"nmse_db/layer_{layer:02}"
 
 
 def _copies(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -176,40 +150,18 @@ def _assign(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         parameter.copy_(value)
 
 
-def fit(module: Stagewise, devices: list[torch.device]) -> None:
-    """Run the remaining stages, with one rank on each device. SIGTERM ends in SystemExit with the shell's status."""
-    if module.progress.stage == len(module.stages):
-        return
-    on_gpu = devices[0].type == "cuda"
-    with _muted_lightning(), module.opened, torch.cuda.device(module.network.device if on_gpu else -1):
-        trainer = lightning.Trainer(
-            accelerator=devices[0].type,
-            devices=[device.index for device in devices] if on_gpu else len(devices),
-            strategy="ddp" if len(devices) > 1 else "auto",
-            plugins=[LightningEnvironment()],  # one job of a cluster's array is not a rank
-            max_epochs=1,
-            logger=False,  # Lightning's loggers take such a job for one all the same, and write nothing
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-        try:
-            trainer.fit(module, itertools.count())
-        except SIGTERMException:
-            module.terminated = True
-        except SystemExit as stop:
-            if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning would end a notebook's kernel
-                raise stop.__context__ from None
-            raise
-    if module.terminated:
-        raise SystemExit(143)
-
-
 @contextmanager
-def _muted_lightning() -> Iterator[None]:
-    with warnings.catch_warnings(), ExitStack() as levels:
-        warnings.filterwarnings("ignore", module="lightning")
-        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
-            levels.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
+def _noted_termination() -> Iterator[threading.Event]:
+    """SIGTERM only sets the event, and calls any handler of the caller's. Only the main thread can take signals."""
+    terminated, callers_handler = threading.Event(), signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+
+    def note(*details: Any) -> None:
+        terminated.set()
+        if callable(callers_handler):
+            callers_handler(*details)
+
+    with ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            handlers.callback(signal.signal, signal.SIGTERM, callers_handler)
+            signal.signal(signal.SIGTERM, note)
+        yield terminated

@@ -1,12 +1,10 @@
 """A training run from its settings to its folder."""
 
 import inspect
-import math
-import os
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,8 @@ import yaml
 from unfold.errors import InputError, require, require_choice
 from unfold.files.storage import atomic_write, new_folder, require_unused
 from unfold.layers.base import Layer
-from unfold.layers.parts.m_step import Profile
-from unfold.layers.slots import steadied_gradients
+from unfold.layers.slots import slots_of, steadied_gradients
 from unfold.machine.arithmetic import plain_arithmetic
-from unfold.machine.devices import pick_device
 from unfold.machine.memory import chunk_size, require_memory
 from unfold.models import Facts, build_layers
 from unfold.network import checkpoint
@@ -30,9 +26,11 @@ from unfold.problems.problem import Matrices, Problem
 from unfold.problems.source import Batch, Source
 from unfold.settings.config import CUSTOM, ProblemConfig, TrainConfig, TrainingConfig, overlaid, presets
 from unfold.settings.resolving import Settings, resolve
+from unfold.training.loop import Stagewise
+from unfold.training.ranks import Ranks
 from unfold.training.resuming import hint, require_same_data, state_to_resume, stored_config
 from unfold.training.stages import Progress, decibels, validation_errors
-from unfold.training.summary import summarise
+from unfold.training.summary import conclude
 
 Model = str | Callable[[], Layer]
 
@@ -118,12 +116,11 @@ def run(
 ) -> Network:
     """Check everything first; then make the folder, or take up the one to resume, and train."""
     config.check()
-    devices = _devices(config)
-    rank = int(os.environ.get("LOCAL_RANK", 0)) if len(devices) > 1 else 0  # DDP starts the program again
-    device = devices[rank]
+    ranks = Ranks(config.device, config.training.devices)
+    device, first = ranks.device, ranks.rank == 0
     settings = asdict(replace(config, out=None, resume=None))
     state = state_to_resume(config, settings)
-    if rank == 0 and config.resume is None:
+    if first and config.resume is None:
         require_unused(config.out)
 
     sizes = config.problem
@@ -143,47 +140,31 @@ def run(
     if state:
         checkpoint.restore(network, state)
 
-    folder = Path(config.resume or "").expanduser()
-    if config.resume is None and rank == 0:
-        folder = new_folder(config.out, "checkpoints", config.model["name"])
-        with atomic_write(folder / checkpoint.CONFIG_FILE) as file:
-            file.write(yaml.safe_dump(without_folders(settings), sort_keys=False, allow_unicode=True).encode())
-    if rank == 0:
-        remember(settings, folder)
-    finished = (folder / checkpoint.MODEL_FILE).exists()
+    ranks.join((progress.total_steps, without_folders(settings) | {"device": None}))
+    folder = _folder(config, settings) if first else Path()
     try:
-        with warnings.catch_warnings():  # Lightning adds filters as it is imported
-            from unfold.training.loop import Stagewise, fit  # which takes seconds; bad input should not wait
-
-        with steadied_gradients(network):
-            fit(Stagewise(network, problem, config.training, progress, validation, folder, quiet), devices)
-        network.to(device).eval().requires_grad_(False)
-        if rank == 0:
-            trained_db = decibels(validation_errors(network, validation, network.depth))
-            diverged = f"the network diverges on this problem, so no model was saved in {folder}"
-            require(trained_db[-1] < math.inf, f"{diverged}: try fewer layers, another model or a lower training.lr")
-            if not finished:
-                checkpoint.save(network, folder / checkpoint.MODEL_FILE)
-            summarise(network, validation, trained_db, progress, None if finished else folder, quiet)
+        with steadied_gradients(network), torch.cuda.device(device if device.type == "cuda" else -1):
+            Stagewise(network, problem, config.training, progress, validation, ranks, folder).fit(quiet)
+        network.eval().requires_grad_(False)
+        if first:
+            conclude(network, validation, progress, folder, quiet)
     except (SystemExit, KeyboardInterrupt, OSError):
-        if rank == 0:
+        ranks.kill_others()
+        if first:
             print(f"\nStopped. To go on, run again with {hint(folder)}", file=sys.stderr)
         raise
-    if rank == 0 and not quiet:
-        print(f"Checkpoint: {folder / checkpoint.MODEL_FILE}")
     return network.cpu()
 
 
-def _devices(config: TrainConfig) -> list[torch.device]:
-    """One for each rank. GPUs are taken in order, from the named one on."""
-    first, count = pick_device(config.device), config.training.devices
-    if count > 1:
-        in_script = hasattr(sys.modules["__main__"], "__file__") and not (hasattr(sys, "ps1") or sys.flags.interactive)
-        require(in_script, "several devices need a script, which each rank runs again: in a notebook, use devices=1")
-    if first.type == "cpu" or count == 1:
-        return [first] * count
-    start = first.index if ":" in str(config.device) else 0
-    return [pick_device(f"cuda:{start + rank}") for rank in range(count)]
+def _folder(config: TrainConfig, settings: dict[str, Any]) -> Path:
+    if config.resume is None:
+        folder = new_folder(config.out, "checkpoints", config.model["name"])
+        with atomic_write(folder / checkpoint.CONFIG_FILE) as file:
+            file.write(yaml.safe_dump(without_folders(settings), sort_keys=False, allow_unicode=True).encode())
+    else:
+        folder = Path(config.resume).expanduser()
+    remember(settings, folder)
+    return folder
 
 
 def _validation_set(problem: Source, network: Network, count: int) -> list[Batch]:
@@ -223,8 +204,7 @@ def _build_network(
     _require_room(config, facts, custom, device)
     layers = build_layers(config.model, config.layers, facts, custom)
     network = Network(layers, facts, settings, problem.A, problem.true_A, problem.dictionary)
-    if profiles := [module for module in network.modules() if isinstance(module, Profile)]:
-        mean_energy = problem.mean_energy()
-        for profile in profiles:
-            profile.fit(mean_energy)
+    mean_energy = cache(problem.mean_energy)
+    for slot in slots_of(network):
+        slot.fit(mean_energy)
     return network.to(device)

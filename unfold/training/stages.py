@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import abs2
-from unfold.layers.slots import Ridge
+from unfold.layers.slots import slots_of
 from unfold.network.network import Network
 from unfold.problems.source import Batch
 from unfold.settings.config import TrainingConfig
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 def plan(network: Network, config: TrainingConfig) -> list[Stage]:
     """One stage per layer (Algorithm 2 of the SBL paper), then one for all layers together.
 
-    A tied network grows in depth with nothing frozen. Ridges train only layer-wise, which saves a product per layer.
+    A tied network grows in depth with nothing frozen.
     """
     stages = []
     for position in range(network.depth if config.steps else 0):
@@ -40,8 +40,8 @@ def plan(network: Network, config: TrainingConfig) -> list[Stage]:
         shared = position > 0 and bool({*own} & {*network.layer(position - 1).parameters()})
         name, weight = f"layer {position + 1}/{network.depth}", config.earlier_weight if shared else 0.0
         stages.append(Stage(name, position + 1, own, config.steps, 1.0, weight, position > 0 and not network.tied))
-    ridges = {module.log_ridge for module in network.modules() if isinstance(module, Ridge) and config.steps}
-    every = [p for p in network.parameters() if p.requires_grad and p not in ridges]
+    done = {p for slot in slots_of(network) if slot.only_layerwise and config.steps for p in slot.parameters()}
+    every = [p for p in network.parameters() if p.requires_grad and p not in done]
     if config.joint_steps:
         scale = config.joint_lr_scale if config.steps else 1.0
         stages.append(Stage("joint", network.depth, every, config.joint_steps, scale, config.earlier_weight, False))
@@ -89,3 +89,7 @@ class Progress:
     best_score: float = math.inf
     best_weights: list[Tensor] = field(default_factory=list)
     optimizer: dict[str, Any] | None = None
+
+    def planned_steps(self, stages: list[Stage]) -> int:
+        """With those that earlier stages left out when their patience ran out."""
+        return sum(stage.steps for stage in stages[: self.stage]) + self.step

@@ -6,44 +6,39 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from unfold.layers.slots import Delta
+from unfold.layers.slots import slots_of
 from unfold.machine.compilation import Compiled
 from unfold.machine.graphs import capture
 from unfold.network.network import Network
 from unfold.problems.source import Source
 from unfold.settings.config import TrainingConfig
+from unfold.training.ranks import Ranks
 from unfold.training.stages import Stage, errors, loss_of
 
 WARM_UP_STEPS = 10
 
 
 class Step:
-    """The step of one stage. On one GPU it is captured as a CUDA graph; `average` joins the gradients of several."""
+    """The step of one stage. On one GPU it is captured as a CUDA graph; several ranks average their gradients."""
 
     def __init__(
-        self,
-        network: Network,
-        problem: Source,
-        stage: Stage,
-        config: TrainingConfig,
-        average: Callable[[Tensor], Tensor] | None,
-        call: Callable,
+        self, network: Network, problem: Source, stage: Stage, config: TrainingConfig, ranks: Ranks, call: Callable
     ) -> None:
-        self.network, self.problem, self.stage, self.config, self.average = network, problem, stage, config, average
+        self.network, self.problem, self.stage, self.config, self.ranks = network, problem, stage, config, ranks
         self.call, device = call, network.device
         self.generator = torch.Generator(device)
         self.clock = torch.zeros((), device=device)  # steps taken in this stage
         self.skip = torch.zeros((), device=device)  # 1 keeps a step from the weights
         self.rehearsing = torch.zeros((), device=device)
 
-        matrices = {module.delta for module in network.modules() if isinstance(module, Delta)}
+        matrices = {p for slot in slots_of(network) if slot.at_matrix_rate for p in slot.parameters()}
         to_learn = 0 if problem.config.mismatch_redraw else problem.config.mismatch  # how far A_t has to move
         self.rates = [config.lr * stage.lr_scale, (config.matrix_lr + to_learn / 20) * stage.lr_scale]
         groups = [
             {"params": [p for p in stage.parameters if (p in matrices) == wanted], "lr": torch.zeros((), device=device)}
             for wanted in (False, True)
         ]
-        self.graphed = device.type == "cuda" and config.cuda_graph and problem.capturable and average is None
+        self.graphed = device.type == "cuda" and config.cuda_graph and problem.capturable and ranks.count == 1
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True, capturable=self.graphed)
         self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]  # the flag that loss scaling skips steps by
 
@@ -69,15 +64,15 @@ class Step:
 
     def step(self) -> Tensor:
         stage, config = self.stage, self.config
-        batch = self.problem.draw(math.ceil(config.batch_size / config.devices), self.generator)
+        batch = self.problem.draw(math.ceil(config.batch_size / self.ranks.count), self.generator)
         loss = loss_of(errors(self.network, batch, stage.depth, stage.first_output, self.call), stage, config.loss)
         if not loss.requires_grad:  # no parameter reaches the output, as in a first layer that has no M-step yet
             return loss
         found = zip(stage.parameters, torch.autograd.grad(loss, stage.parameters, allow_unused=True))
         gradients = {parameter: gradient.contiguous() for parameter, gradient in found if gradient is not None}
         loss = loss.detach()
-        if self.average is not None:
-            flat = self.average(nn.utils.parameters_to_vector([loss.float(), *gradients.values()]))
+        if self.ranks.count > 1:
+            flat = self.ranks.mean(nn.utils.parameters_to_vector([loss.float(), *gradients.values()]))
             loss, *parts = flat.split([1, *(parameter.numel() for parameter in gradients)])
             gradients = {parameter: part.view_as(parameter) for parameter, part in zip(gradients, parts)}
         for parameter in stage.parameters:

@@ -1,5 +1,6 @@
 """M-steps of sparse Bayesian learning: from the data to each coordinate's prior variance 1 / alpha."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -107,8 +108,8 @@ class Profile(Slot):
         self.log_weight = nn.Parameter(torch.tensor(1.0))
         self.log_power = nn.Parameter(torch.tensor(0.0))
 
-    def fit(self, mean_energy: Tensor) -> None:
-        self.profile.copy_((mean_energy / mean_energy.mean()).clamp_min(1e-12))
+    def fit(self, mean_energy: Callable[[], Tensor]) -> None:
+        self.profile.copy_((mean_energy() / mean_energy().mean()).clamp_min(1e-12))
 
     def forward(self, r_energy: Tensor) -> Tensor:
         return self.log_weight.exp() * self.profile ** self.log_power.exp()

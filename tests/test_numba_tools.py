@@ -1,15 +1,19 @@
-"""How kernels are compiled and cached, and their logarithm and exponential."""
+"""How kernels are compiled and cached, and formulas on floats."""
 
+import itertools
 import runpy
 import tempfile
 
+import numba
 import numpy as np
 import pytest
+import torch
 
-from unfold.kernels import numba_tools, sweep_numba
+from unfold.formulas import power_law
+from unfold.kernels import floats, numba_tools, search, sweep_numba
 
 
-@pytest.mark.parametrize("module", [numba_tools, sweep_numba], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [search, sweep_numba], ids=lambda module: module.__name__)
 def test_kernels_need_no_folder_that_can_be_written(module, monkeypatch):
     def refuse(dir):
         raise PermissionError(dir)
@@ -28,7 +32,30 @@ def test_a_kernel_is_cached_and_takes_options():
     assert inverse(4.0) == 0.25 and inverse.stats.cache_path and inverse.targetoptions["fastmath"] is True
 
 
-def test_the_series_are_accurate():
-    for value in np.linspace(-80, 80, 401, dtype=np.float32):
-        assert numba_tools.exp(value) == pytest.approx(np.exp(float(value)), rel=1e-5, abs=0)
-        assert numba_tools.log(np.exp(value)) == pytest.approx(value, rel=1e-6, abs=1e-6)
+@pytest.mark.parametrize(("real", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+def test_a_formula_gives_on_floats_what_it_gives_on_tensors(real, tolerance):
+    floats.on_floats(power_law)
+
+    @numba.njit
+    def on_floats(r_var, r_energy, one):
+        law = power_law.law_of(power_law.PowerLawGains(one + one, one, one, one, one, one), r_var, one + one)
+        return law.log_odds, *power_law.switch(law, r_energy, one)
+
+    for r_var, r_energy in np.exp(np.random.default_rng(0).uniform(-12, 6, (200, 2))).astype(real):
+        one, found = torch.tensor(real(1)), on_floats(r_var, r_energy, real(1))
+        law = power_law.law_of(power_law.PowerLawGains(2 * one, *[one] * 5), torch.tensor(r_var), 2)
+        expected = law.log_odds, *power_law.switch(law, torch.tensor(r_energy), 1)
+        assert found == pytest.approx([value.item() for value in expected], rel=tolerance, abs=tolerance)
+    assert on_floats.nopython_signatures[0].return_type.dtype == numba.from_dtype(real)
+
+
+def test_small_jobs_pass_up_a_kernel_that_is_not_compiled_until_there_are_many(monkeypatch, caplog):
+    monkeypatch.setattr(numba_tools, "_passed_up", itertools.count())
+    monkeypatch.setattr(numba.core.dispatcher.Dispatcher, "enable_caching", lambda _: None)
+    numba_tools._announce.cache_clear()
+    first, second = (numba_tools.kernel(lambda: 1) for _ in range(2))
+    ran = [numba_tools.attempt(first, 100) for _ in range(numba_tools.MOST_PASSED_UP + 2)]
+    assert ran == [False] * numba_tools.MOST_PASSED_UP + [True] * 2
+    monkeypatch.setattr(numba_tools, "_passed_up", itertools.count())
+    assert numba_tools.attempt(second, numba_tools.LARGE_JOB) and numba_tools.attempt(second, 1)
+    assert caplog.text.count("compiling") == 1

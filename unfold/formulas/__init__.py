@@ -1,6 +1,6 @@
 """Equations that both a layer and its kernel evaluate: on tensors, with gradients, or compiled for single floats.
 
-So they use only arithmetic, comparisons, `&`, `|`, `~`, each other, and the torch functions in `numba_tools.TWINS`.
+So they use only arithmetic, comparisons, `&`, `|`, `~`, each other, and the torch functions in `floats.TWINS`.
 Their numbers are never indices: a kernel turns each into a float of its own precision.
 """
 

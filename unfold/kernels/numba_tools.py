@@ -1,56 +1,88 @@
-"""How the CPU kernels are compiled, and a logarithm and an exponential for their single-precision loops.
+"""How the CPU kernels are compiled and cached, and when a call waits for that."""
 
-These two are short series, accurate to rounding, because Numba vectorises no library calls.
-"""
-
-import math
+import itertools
+import logging
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
-import numpy as np
-
-f32, i32 = np.float32, np.int32
+from numba.core import event
 
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-LN2 = f32(math.log(2))
-ROOT_HALF_BITS = f32(0.5**0.5).view(i32)
+REORDERED = {"contract", "reassoc", "arcp", "nsz"}  # lets sums vectorise, but keeps NaN and infinity
+# For what only kernels call, and what allocates nothing. Without reference counts it compiles and runs twice as fast.
+BARE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+stage: Any = numba.njit(fastmath=REORDERED, **BARE)
+
+LARGE_JOB = 2**16  # entries of x
+MOST_PASSED_UP = 24  # more chances to run a kernel than one call of `recover` has
+
+_kernels: set[object] = set()
+_may_wait, _passed_up = ContextVar("may_wait", default=True), itertools.count()
 
 
-def kernel(function: Callable[..., Any] | None = None, *, foreign: object = None, **options: Any) -> Any:
+def kernel(function: Callable[..., Any] | None = None, *, foreign: tuple = (), **options: Any) -> Any:
     """A decorator that compiles with `OPTIONS` and `options`, and caches on disk if any folder can be written.
 
-    Numba notices changes only in the function's own file. So the cache's name reflects this file too, and `foreign`:
-    whatever else is compiled in, such as another module's constants or source.
+    Numba notices changes only in the function's own file. So the cache's name reflects this file and `floats` too, and
+    `foreign`: the other modules and constants that are compiled in.
     """
     if function is None:
         return partial(kernel, foreign=foreign, **options)
-    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes() + repr(foreign).encode()):x}"
+    files = [Path(__file__), Path(__file__).with_name("floats.py")]
+    files += [Path(str(part.__file__)) for part in foreign if isinstance(part, ModuleType)]
+    constants = repr([part for part in foreign if not isinstance(part, ModuleType)])
+    function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, files)) + constants.encode()):x}"
     compiled = numba.njit(**OPTIONS | options)(function)
     with suppress(RuntimeError):
         compiled.enable_caching()
+    _kernels.add(compiled)
     return compiled
 
 
-@kernel
-def log(value: Any) -> Any:
-    """For a positive, normal value = 2^k m with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
-    bits = f32(value).view(i32)
-    k = i32((bits - ROOT_HALF_BITS) >> 23)
-    m = i32(bits - (k << 23)).view(f32)
-    t = (m - f32(1)) / (m + f32(1))
-    t2 = t * t
-    return f32(k) * LN2 + t * (f32(2) + t2 * (f32(2 / 3) + t2 * (f32(2 / 5) + t2 * f32(2 / 7))))
+def attempt(work: Callable[[], object], entries: int) -> bool:
+    """Do `work`, which calls kernels, on an x of so many entries. False says that the caller must use torch instead.
+
+    That is so if a kernel is not in the cache and the job is small, unless the process has had many such jobs.
+    """
+    token = _may_wait.set(entries >= LARGE_JOB)
+    try:
+        work()
+    except _NotCompiled:
+        return False
+    finally:
+        _may_wait.reset(token)
+    return True
 
 
-@kernel
-def exp(value: Any) -> Any:
-    """For a value = k log 2 + t with t near 0. The caller keeps it between -87 and 88."""
-    k = np.floor(value * f32(1 / LN2) + f32(0.5))
-    t = value - k * LN2
-    series = f32(1 / 6) + t * (f32(1 / 24) + t * (f32(1 / 120) + t * f32(1 / 720)))
-    return (f32(1) + t * (f32(1) + t * (f32(0.5) + t * series))) * i32((i32(k) + i32(127)) << 23).view(f32)
+class _NotCompiled(Exception):
+    pass
+
+
+class _Watch(event.Listener):
+    """Numba tells it of each function that it is about to compile, having found none in the cache."""
+
+    def on_start(self, started: event.Event) -> None:
+        if started.data["dispatcher"] in _kernels:
+            if not _may_wait.get() and next(_passed_up) < MOST_PASSED_UP:
+                raise _NotCompiled
+            _announce()
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger("unfold").warning(
+        "unfold is compiling a kernel. That takes up to half a minute, once per machine."
+    )
+
+
+event.register("numba:compile", _Watch())

@@ -4,7 +4,6 @@ So the chain is shaken between short rounds, and the rounds are averaged by the 
 weighting is a heuristic.
 """
 
-import inspect
 import math
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from unfold.kernels import gibbs
 from unfold.kernels import support as support_module
 from unfold.kernels.gibbs import Chain, Moments, record, residual_of, retune, scan, uniform
-from unfold.kernels.numba_tools import f32, kernel
+from unfold.kernels.numba_tools import kernel
 from unfold.kernels.support import Support, abs2, copy, inner, rebuild
 
 # The three scans of each kind of shake. A positive number heats: so many times the residual are added to it.
@@ -42,7 +41,7 @@ class Vectors(NamedTuple):
     mass: np.ndarray  # the log probability around the best round's supports, up to a constant
 
 
-@kernel(foreign=(inspect.getsource(gibbs), inspect.getsource(support_module)))
+@kernel(foreign=(gibbs, support_module))
 def search_each(
     Phi: np.ndarray,
     gram: np.ndarray,
@@ -61,7 +60,7 @@ def search_each(
         m, K = min(v, len(Phi) - 1), vectors.capacity[v]
         room = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
         support = Support(Phi[m], gram[m], vectors.correlations[v], vectors.slots[v, :K], *room, vectors.totals[v])
-        scratch = np.empty(N), np.empty(N, f32), np.empty(K, np.int64), np.ones(1, np.uint64)
+        scratch = np.empty(N), np.empty(N, np.float32), np.empty(K, np.int64), np.ones(1, np.uint64)
         chain = Chain(support, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch)
         found = Moments(vectors.x[v], vectors.rest[v])
         vectors.rounds[v], vectors.mass[v] = _search(chain, vectors.ridge[v], patience, most, found, sums)

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from unfold.kernels.numba_tools import BARE
+
 EMPTY = -1
 TOTALS = np.dtype([(name, float) for name in ("ridge", "size", "energy", "residual", "log_det", "work")])
 
-# For what only kernels call, and what allocates nothing. Without reference counts it compiles and runs twice as fast.
-_BARE: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-inner: Any = njit(fastmath=True, error_model="numpy", **_BARE)
+inner: Any = njit(fastmath=True, **BARE)
 
 
 class Support(NamedTuple):

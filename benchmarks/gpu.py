@@ -33,7 +33,7 @@ SECTIONS = {
         ["benchmarks/speed.py", "--device", "cuda", "inference"],
     ),
     "sequential": (
-        "The sequential sweep. The target is 30 times the printed algorithm",
+        "Sequential VAMPire. The target is 30 times the printed algorithm",
         ["benchmarks/sequential.py", "--device", "cuda"],
     ),
 }

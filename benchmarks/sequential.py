@@ -20,7 +20,7 @@ import unfold
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from reference import vampire as reference
 
-M, N, COUNT, NOISE_VAR, SWEEPS, UPDATES = 50, 100, 5, 10**-1.7, 10, 400
+M, N, COUNT, NOISE_VAR, PASSES, UPDATES = 50, 100, 5, 10**-1.7, 10, 400
 ACTIVITY = COUNT / N
 ORDERS = "natural", "random", "ascending", "descending"
 SINGLE_RULES = "minv", "maxv", "rv", "minv+maxv", "rv+minv"
@@ -47,7 +47,7 @@ def recover(schedule: str, iterations: int) -> Solver:
 
 def numpy_reference(A: Tensor, y: Tensor) -> Tensor:
     pairs = zip(y.double().numpy(), A.double().numpy())
-    return torch.tensor(np.stack([reference.sequential_vampire(*p, NOISE_VAR, ACTIVITY, SWEEPS)[-1] for p in pairs]))
+    return torch.tensor(np.stack([reference.sequential_vampire(*p, NOISE_VAR, ACTIVITY, PASSES)[-1] for p in pairs]))
 
 
 def printed(device: str) -> Solver:
@@ -61,7 +61,7 @@ def printed(device: str) -> Solver:
         Phi = NOISE_VAR * torch.linalg.inv(A.mT @ A + NOISE_VAR / ACTIVITY * torch.eye(N, device=device))
         Phi, mean = Phi.contiguous(), (y.unsqueeze(1) @ A @ Phi)[:, 0] / NOISE_VAR
         x, site_mean, site_var = torch.zeros_like(mean), torch.zeros_like(mean), torch.full_like(mean, ACTIVITY)
-        for j in list(range(N)) * SWEEPS:
+        for j in list(range(N)) * PASSES:
             column, old_mean, old_var = Phi[:, j].clone(), site_mean[:, j], site_var[:, j]
             r_var = 1 / (1 / column[:, j] - 1 / old_var).clamp(1e-12, 1e12)  # (10)
             r = r_var * (mean[:, j] / column[:, j] - old_mean / old_var)
@@ -104,17 +104,17 @@ def main() -> None:
     if arguments.device == "cpu":
         trials, threads = draw(arguments.trials or 5_000, "cpu"), torch.get_num_threads()
         slow = measure("NumPy reference, ascending", numpy_reference, trials, 20)
-        fast = measure(f"unfold, ascending, {threads} thread(s)", recover("ascending", SWEEPS), trials)
-        print(f"{SWEEPS} ascending sweeps: {slow / fast / threads:.0f} times faster per trial and thread")
+        fast = measure(f"unfold, ascending, {threads} thread(s)", recover("ascending", PASSES), trials)
+        print(f"{PASSES} ascending passes: {slow / fast / threads:.0f} times faster per trial and thread")
         return
 
     print(torch.cuda.get_device_name())
     trials = draw(arguments.trials or 100_000, "cuda")
     slow = measure("printed algorithm, natural", printed("cuda"), trials, 20_000, repeats=2)
-    sweeps = {name: measure(f"unfold, {name}", recover(name, SWEEPS), trials) for name in ORDERS}
+    passes = {name: measure(f"unfold, {name}", recover(name, PASSES), trials) for name in ORDERS}
     singles = [measure(f"unfold, {name}", recover(name, UPDATES), trials, repeats=1) for name in SINGLE_RULES]
-    print(f"{SWEEPS} natural sweeps: {slow / sweeps['natural']:.1f} times faster")
-    print(f"{SWEEPS} sweeps in each of the four orders: {sum(sweeps.values()):.1f} s per million trials")
+    print(f"{PASSES} natural passes: {slow / passes['natural']:.1f} times faster")
+    print(f"{PASSES} passes in each of the four orders: {sum(passes.values()):.1f} s per million trials")
     print(f"{UPDATES} updates by each of the five rules: {sum(singles):.1f} s per million trials")
 
 

@@ -117,7 +117,7 @@ def test_shortening_a_tall_problem_changes_nothing(method, is_complex, per_vecto
     A, _, y, noise_var = sparse_problem(50, 12, 3, 15, is_complex, per_vector, snapshots)
     A[..., 1], A[..., 2], A[..., 3] = 0, A[..., 4], 1e-7 * A[..., 3]
     options = told(method, noise_var) | {"iterations": 5, "joint": bool(snapshots)}
-    options |= {"schedule": "natural"} if method == "seq_vampire" else {}  # equal columns tie in a sorted sweep
+    options |= {"schedule": "natural"} if method == "seq_vampire" else {}  # equal columns tie in a sorted pass
     short = unfold.recover(A, y, method, **options)
     monkeypatch.setattr(gaussian, "TALL", 100)
     whole = unfold.recover(A, y, method, **options)

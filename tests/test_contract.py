@@ -160,7 +160,7 @@ def test_gradients_match_finite_differences(model, is_complex, per_vector, devic
 
     gradients = torch.autograd.grad(loss_after(0), leaves, allow_unused=True, materialize_grads=True)
     slope = sum((gradient.conj() * direction).real.sum() for gradient, direction in zip(gradients, directions))
-    # A larger step can swap two entries of a sorted sweep, where the loss jumps.
+    # A larger step can swap two entries of a sorted pass, where the loss jumps.
     difference = (loss_after(1e-9) - loss_after(-2e-9)) / 2e-9
     assert slope.item() == pytest.approx(difference.item(), rel=1e-3)
 

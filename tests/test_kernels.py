@@ -1,4 +1,4 @@
-"""The fused kernels of the sequential sweep, against the torch layer that defines them."""
+"""The fused kernels of sequential VAMPire, against the torch layer that defines them."""
 
 import math
 import os
@@ -15,8 +15,7 @@ import torch
 from reference import vampire as reference
 
 import unfold
-from unfold.kernels import sweep as fused
-from unfold.layers.parts import sweep as definition
+from unfold.layers.parts import sequential as updates
 from unfold.layers.parts.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, VampireCrossover
 from unfold.layers.parts.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
@@ -38,7 +37,7 @@ SMALL = unfold.bernoulli_gaussian(0.2, variance=1e-6)
 def device(request, monkeypatch):
     """Where the kernel runs. The interpreter runs Triton's on the CPU."""
     if INTERPRETED:
-        monkeypatch.setattr(fused, "_device_kernels", lambda _: import_module("unfold.kernels.sweep_triton"))
+        monkeypatch.setattr(updates, "_device_kernels", lambda _: import_module("unfold.kernels.sequential_gpu"))
     return "cuda" if request.param == "triton" and not INTERPRETED else "cpu"
 
 
@@ -62,20 +61,20 @@ def run(layer, measurement, iterations):
 @torch.no_grad()
 def by_kernel(layer, measurement, iterations):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(definition, "sweep")
+        patch.delattr(updates, "_update_block")
         return run(layer, measurement, iterations)
 
 
 @torch.no_grad()
 def by_definition(layer, measurement, iterations):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "_device_kernels", lambda _: None)
+        patch.setattr(updates, "_device_kernels", lambda _: None)
         return run(layer, measurement, iterations)
 
 
 def assert_matches_definition(layer, measurement, iterations=2, tolerance=1e-7):
     states = by_kernel(layer, measurement, iterations), by_definition(layer, measurement, iterations)
-    for actual, expected in zip(*((s.x, s.x_var, s.active, *s.sites, *s.linear, *s.progress) for s in states)):
+    for actual, expected in zip(*((s.x, s.x_var, s.active, *s.sites, *s.linear, *s.tally) for s in states)):
         if expected is not None:
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
@@ -155,12 +154,14 @@ def test_a_vector_does_not_depend_on_its_batch(device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_covariance_that_cannot_be_factored_gives_no_answer(device):
+def test_a_covariance_that_cannot_be_factored_gives_no_answer(device, monkeypatch):
     measurement, _ = draw(TERNARY, device=device)
     sites = sequential().init(measurement).sites
     sites.var[0, 0, 1] = -30
     given = measurement.A, measurement.y, measurement.noise_var, sites, False
-    for inverse in (fused.factorise(*given).inverse, definition.factorise(*given).inverse):
+    fused = updates.factorise(*given)
+    monkeypatch.setattr(updates, "_device_kernels", lambda _: None)
+    for inverse in (fused.inverse, updates.factorise(*given).inverse):
         assert inverse[0].isnan().all() and inverse[1:].isfinite().all()
 
 
@@ -181,9 +182,9 @@ def test_threads_give_the_same_answer(monkeypatch):
 
 def test_argsort_is_stable_and_always_a_permutation():
     keys = torch.randint(20, (4, 50), generator=torch.Generator().manual_seed(0)).float()
-    assert torch.equal(fused.argsort(keys), keys.argsort(stable=True))
+    assert torch.equal(updates.argsort(keys), keys.argsort(stable=True))
     keys[:, ::3] = math.nan
-    assert torch.equal(fused.argsort(keys).sort().values, torch.arange(50).expand(4, 50))
+    assert torch.equal(updates.argsort(keys).sort().values, torch.arange(50).expand(4, 50))
 
 
 def test_rows_beyond_the_fused_factorisation():
@@ -209,24 +210,24 @@ def test_other_cases_take_the_definition(monkeypatch, case):
         layer = sequential(B=Delta(SIZE[2], SIZE[1], False, 1.0))
     else:
         layer = sequential(crossover=type("Own", (AbsCrossover,), {}))
-    with pytest.raises(AttributeError, match="no attribute 'sweep'"):
+    with pytest.raises(NameError, match="_update_block"):
         by_kernel(layer, measurement, 1)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize(("hip", "compiler"), [(None, True), (None, False), ("6.4", True)])
 def test_a_gpu_on_which_triton_cannot_launch_takes_the_definition(monkeypatch, hip, compiler):
-    kernels = import_module("unfold.kernels.sweep_triton")
+    kernels = import_module("unfold.kernels.sequential_gpu")
     launch = Mock(side_effect=None if compiler else RuntimeError("Failed to find C compiler"))
     monkeypatch.setattr(kernels, "_nothing", {(1,): launch})
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert fused._device_kernels.__wrapped__(torch.device("cuda", 0)) is (kernels if compiler and not hip else None)
+    assert updates._device_kernels.__wrapped__(torch.device("cuda", 0)) is (kernels if compiler and not hip else None)
 
 
 def test_kernels_are_imported_only_on_use():
-    code = "import sys, unfold; assert not {'numba', 'unfold.kernels.sweep_triton'} & set(sys.modules)"
+    code = "import sys, unfold; assert not {'numba', 'unfold.kernels.sequential_gpu'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=unfold.__path__[0] + "/..")
 
 
@@ -275,11 +276,11 @@ class CompileOnly:
 def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkeypatch):
     """The interpreter checks what they compute, but not their types."""
     pytest.importorskip("triton")
-    kernels = import_module("unfold.kernels.sweep_triton")
-    stand_ins = {name: CompileOnly(getattr(kernels, name)) for name in ("_factorise", "_sweep")}
+    kernels = import_module("unfold.kernels.sequential_gpu")
+    stand_ins = {name: CompileOnly(getattr(kernels, name)) for name in ("_factorise", "_update")}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(kernels, name, stand_in)
-    monkeypatch.setattr(fused, "_device_kernels", lambda _: kernels)
+    monkeypatch.setattr(updates, "_device_kernels", lambda _: kernels)
     layer = SequentialVampire(crossover(MIXTURE, False), Schedule(schedule))
     unfold.recover(torch.ones(2, 50, 100), torch.ones(2, 50, dtype=dtype), layer, noise_var=1, iterations=1)
     assert all(stand_in.binaries[0].startswith(b"\x7fELF") for stand_in in stand_ins.values())

@@ -108,7 +108,7 @@ def test_nothing_compiles_by_the_clock(monkeypatch):
 @pytest.mark.filterwarnings("error:torch.compile failed")
 def test_every_model_compiles_into_one_graph(model, device):
     (network, y), backend = stored(model, device), Counter()
-    depth = 1 if model == "seq_vampire" else 2  # a sweep is unrolled, coordinate by coordinate
+    depth = 1 if model == "seq_vampire" else 2  # a pass is unrolled, coordinate by coordinate
     expected = network(y, depth)
     network.compile(backend=backend, fullgraph=True)
     for _ in range(2):

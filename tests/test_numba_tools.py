@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from unfold.formulas import power_law
-from unfold.kernels import floats, numba_tools, search, sweep_numba
+from unfold.kernels import floats, numba_tools, search, sequential_cpu
 
 
-@pytest.mark.parametrize("module", [search, sweep_numba], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [search, sequential_cpu], ids=lambda module: module.__name__)
 def test_kernels_need_no_folder_that_can_be_written(module, monkeypatch):
     def refuse(dir):
         raise PermissionError(dir)

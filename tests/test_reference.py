@@ -56,7 +56,7 @@ def test_single_precision_makes_the_same_decisions(method, db, device):
     assert np.array_equal(vampire.quantize(single, 5), vampire.quantize(double, 5))
 
 
-def test_the_estimate_can_be_read_inside_a_sweep():
+def test_the_estimate_can_be_read_inside_a_pass():
     A, _, y = ternary_trials(3)
     options = TERNARY | {"method": "seq_vampire", "schedule": "natural"}
     one, two = (unfold.recover(A, y, iterations=k, **options).x for k in (1, 2))

@@ -116,7 +116,7 @@ def vampire(y: Array, A: Array, noise_var: float, rho: float, iterations: int) -
 def sequential_vampire(
     y: Array, A: Array, noise_var: float, rho: float, iterations: int, schedule: Schedule = "ascending"
 ) -> Array:
-    """Algorithm 1 with T = N. The order is fixed from diag(Phi_c) before each sweep."""
+    """Algorithm 1 with T = N. The order is fixed from diag(Phi_c) before each pass."""
     sign = {"natural": 0.0, "ascending": 1.0, "descending": -1.0}[schedule]
     n = A.shape[1]
     x, v = np.zeros(n), np.full(n, rho)

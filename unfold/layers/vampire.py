@@ -61,6 +61,11 @@ class SiteLayer(Layer):
     def rows(self, M: int, N: int) -> int:
         return M if self.learns_matrices else gaussian.rows(M, N)
 
+    def matrices(self, measurement: Measurement) -> tuple[Tensor, Tensor | None]:
+        """A_t, and B_t unless it is A_t^H."""
+        A = self.A(measurement.operator).dense()
+        return A, None if self.B is None else self.B(Matrix(A.mH)).dense()
+
     def noise_var(self, measurement: Measurement, gains: SiteGains) -> Tensor:
         noise_var = gains.noise * measurement.known_noise_var()
         if not self.crossover.needs_double:
@@ -114,27 +119,22 @@ class Vampire(SiteLayer):
         return VampireState(*posterior, sites, r, r_var)
 
     def linear_stage(self, sites: Sites, measurement: Measurement, gains: SiteGains) -> tuple[Tensor, Tensor]:
-        A, y, noise_var = self.A(measurement.operator).dense(), measurement.y, self.noise_var(measurement, gains)
-        B = None if self.B is None else self.B(Matrix(A.mH)).dense()
+        (A, B), y, noise_var = self.matrices(measurement), measurement.y, self.noise_var(measurement, gains)
         if self.crossover.needs_double:
-            A, B, noise_var, sites = (
-                in_double(A),
-                None if B is None else in_double(B),
-                in_double(noise_var),
-                Sites(*map(in_double, sites)),
-            )
-        residual = y - product(A, sites.mean)
+            A, noise_var, sites = in_double(A), in_double(noise_var), Sites(*map(in_double, sites))
+        e = y - product(A, sites.mean)
         if B is None:
-            q, s = gaussian.project(A, sites.var, noise_var, residual)
-            response = s = s.clamp_min(1e-30)
-            error_var = 1 / s
+            q, s = gaussian.project(A, sites.var, noise_var, e)
+            s = s.clamp_min(1e-30)
+            step, error_var = q / s, 1 / s
         else:
             factor = gaussian.covariance_factor(A, sites.var, noise_var)
-            filters = gaussian.whiten(factor, B.mH).conj()
-            q = gaussian.whiten(factor, residual.mT).mT @ filters
-            response = (filters * gaussian.whiten(factor, A)).sum(1, keepdim=True) + 1e-15
-            error_var = squared_length(filters, 1).clamp_min(1e-15) / abs2(response)
-        r, r_var = sites.mean + q / response, gaussian.cavity_var(error_var, sites.var)
+            a, b, e = (gaussian.whiten(factor, columns) for columns in (A, B.mH.to(A.dtype), e.mT))
+            b_e = e.mT @ b.conj()  # b_j^H C^-1 e, and so on
+            b_a = (b.conj() * a).sum(1, keepdim=True) + 1e-15
+            b_b = squared_length(b, 1).clamp_min(1e-15)
+            step, error_var = b_e / b_a, b_b / abs2(b_a)
+        r, r_var = sites.mean + step, gaussian.cavity_var(error_var, sites.var)
         return r.to(y.dtype), gains.temperature * r_var.to(y.real.dtype)
 
     def multiplications(self, M: int, N: int) -> int:

@@ -10,21 +10,8 @@ from torch import Tensor, nn
 from unfold.algebra import energy, epsilon
 from unfold.errors import require_choice
 from unfold.formulas import Scalar
+from unfold.kernels.sequential import LEAST_RATIO, NEGATIVE_WEIGHT, REACH, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR, Sites
 from unfold.priors import Posterior, Prior
-
-VAR_FLOOR = 1e-8  # of the posterior variance, as in the paper, in multiples of a non-zero's power
-TABLE_RANGE = (-18.0, 9.0)  # of log(r_var / power)
-TABLE_SIZE = 4096
-LEAST_RATIO = 0.55  # of a bounded site's variance to r_var, in multiples of VAMPire's factor
-NEGATIVE_WEIGHT = 0.1  # what a bounded site keeps of the magnitude of a negative precision
-REACH = 2.0  # of a bounded site's mean from x, in multiples of the RMS of the prior's strongest component
-
-
-class Sites(NamedTuple):
-    """The Gaussian that stands in for the prior in the linear stage: the paper's x~_c and its variances."""
-
-    mean: Tensor  # (batch, snapshots, N)
-    var: Tensor  # (batch, 1, N)
 
 
 class SiteGains(NamedTuple):

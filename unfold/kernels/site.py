@@ -1,18 +1,24 @@
-"""One coordinate's denoiser and crossover, for the sequential sweep on the CPU."""
+"""One coordinate's denoiser and crossover, for sequential updates on the CPU."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from unfold.kernels.sweep import BOUNDED, KEEP, VAMPIRE
-from unfold.kernels.sweep_simd import inlined
-from unfold.layers.parts.crossovers import LEAST_RATIO, NEGATIVE_WEIGHT, REACH, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR
+from unfold.kernels.rows import Array, inlined
+from unfold.kernels.sequential import (
+    BOUNDED,
+    KEEP,
+    LEAST_RATIO,
+    NEGATIVE_WEIGHT,
+    REACH,
+    TABLE_RANGE,
+    TABLE_SIZE,
+    VAMPIRE,
+    VAR_FLOOR,
+)
 
 EPSILON = float(np.finfo(np.float64).eps)
-IMPORTED = BOUNDED, KEEP, VAMPIRE, LEAST_RATIO, NEGATIVE_WEIGHT, REACH, TABLE_RANGE, TABLE_SIZE, VAR_FLOOR
-
-Array = np.ndarray
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""The sequential sweep on the GPU: one Triton program per vector, which holds C^-1 in registers throughout.
+"""Sequential updates on the GPU: one Triton program per vector, which holds C^-1 in registers throughout.
 
 The linear stage is always in double precision. The denoiser and the crossover run in the precision of the data, as in
 parallel VAMPire: their rounding only moves a site a little, and the linear stage then follows that site exactly.
@@ -17,21 +17,19 @@ import triton.language as tl
 from torch import Tensor
 
 from unfold.algebra import in_double
-from unfold.kernels import sweep as fused
-from unfold.layers.parts import crossovers
-from unfold.layers.parts.crossovers import Sites
-from unfold.layers.parts.sweep import Linear
+from unfold.kernels import sequential
+from unfold.kernels.sequential import Linear, RuleArrays, Sites
 from unfold.priors import Posterior
 
 MAX_ROWS = MAX_FACTORISED_ROWS = 128  # a larger C^-1 does not fit the registers of a multiprocessor
-REGISTERS = {64: 168}  # per thread, by width: a sweep mostly waits, so six programs per multiprocessor beat four
+REGISTERS = {64: 168}  # per thread, by width: a pass mostly waits, so six programs per multiprocessor beat four
 
-VAMPIRE, KEEP, BOUNDED = map(tl.constexpr, (fused.VAMPIRE, fused.KEEP, fused.BOUNDED))
+VAMPIRE, KEEP, BOUNDED = map(tl.constexpr, (sequential.VAMPIRE, sequential.KEEP, sequential.BOUNDED))
 EPSILON = tl.constexpr(torch.finfo(torch.float64).eps)
-VAR_FLOOR, REACH = tl.constexpr(crossovers.VAR_FLOOR), tl.constexpr(crossovers.REACH)
-LEAST_RATIO, NEGATIVE_WEIGHT = tl.constexpr(crossovers.LEAST_RATIO), tl.constexpr(crossovers.NEGATIVE_WEIGHT)
-TABLE_LOW, TABLE_HIGH = map(tl.constexpr, crossovers.TABLE_RANGE)
-LAST_KNOT = tl.constexpr(crossovers.TABLE_SIZE - 1)
+VAR_FLOOR, REACH = tl.constexpr(sequential.VAR_FLOOR), tl.constexpr(sequential.REACH)
+LEAST_RATIO, NEGATIVE_WEIGHT = tl.constexpr(sequential.LEAST_RATIO), tl.constexpr(sequential.NEGATIVE_WEIGHT)
+TABLE_LOW, TABLE_HIGH = map(tl.constexpr, sequential.TABLE_RANGE)
+LAST_KNOT = tl.constexpr(sequential.TABLE_SIZE - 1)
 
 
 def can_launch(device: torch.device) -> bool:
@@ -51,8 +49,8 @@ def factorise(A: Tensor, noise_var: Tensor, sites: Sites, linear: Linear) -> Non
     _measure(A, linear)
 
 
-def sweep(
-    A: Tensor, order: Tensor, rule: fused.RuleArrays, start: Tensor, posterior: Posterior, sites: Sites, linear: Linear
+def update(
+    A: Tensor, order: Tensor, rule: RuleArrays, start: Tensor, posterior: Posterior, sites: Sites, linear: Linear
 ) -> None:
     """Update `posterior`, `sites` and `linear` in place, from C^-1 = `start`."""
     tracked = linear.s if order.shape[1] == 1 else None
@@ -61,7 +59,7 @@ def sweep(
     dtype = posterior.mean.dtype  # a conversion inside the kernel would be repeated for each coordinate
     rule = rule._replace(gains=rule.gains.to(dtype), components=rule.components.to(dtype), table=rule.table.to(dtype))
     with torch.cuda.device_of(A):
-        _sweep[(len(order),)](
+        _update[(len(order),)](
             A, order, *rule, start, *posterior, *sites, linear.inverse, linear.residual, tracked,
             T=order.shape[1], K=len(rule.components), maxnreg=registers, **sizes,
         )  # fmt: skip
@@ -125,7 +123,7 @@ def _factorise(
 
 
 @triton.jit
-def _sweep(
+def _update(
     A, order, KIND: tl.constexpr, gains, scale, components, table, log_odds_shift, start,
     x, x_var, active, site_mean, site_var, inverse, residual, tracked,
     A_stride, M: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr, T: tl.constexpr, K: tl.constexpr,

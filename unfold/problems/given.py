@@ -2,34 +2,76 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from unfold.errors import InputError, require, require_choice
+from unfold.errors import InputError, require
 from unfold.files import read_array
 from unfold.inputs import as_tensor, require_finite
-from unfold.operators.dictionaries import DICTIONARIES
-from unfold.operators.structured import Kronecker
-from unfold.settings.config import ProblemConfig, problem_config
-
-OWN = "own"  # a stored config's `matrix`, if that was given in Python
+from unfold.priors import Prior
+from unfold.settings.config import OWN_MATRIX, OWN_PRIOR, OWN_SIGNALS, ProblemConfig, problem_config
 
 
-def require_none_ignored(config: ProblemConfig, M: int, length: int) -> None:
+class Own(NamedTuple):
+    """What takes the place of a problem's generated parts, or None."""
+
+    A: Tensor | None
+    D: Tensor | None
+    prior: Prior | None
+    signals: Any  # examples as (count, snapshots, entries), a function or an iterator
+    shape: tuple[int, ...]  # of one signal, whoever makes it
+
+    def is_complex_under(self, config: ProblemConfig) -> bool:
+        given = any(isinstance(part, Tensor) and part.is_complex() for part in self)
+        generated = config.dictionary in ("dft", "steering") or (self.A is None and config.matrix != "gaussian")
+        generated |= self.signals is None and config.signal == "multipath"
+        return config.complex or given or generated or bool(self.prior and self.prior.is_complex)
+
+
+def noted(config: ProblemConfig, A: Any, prior: Prior | None, signals: Any) -> ProblemConfig:
+    """The settings, saying what was given in Python."""
+    require(A is None or config.matrix_file is None, "give A or matrix_file, not both")
+    return replace(
+        config,
+        matrix=config.matrix if A is None else OWN_MATRIX,
+        activity=config.activity if prior is None else prior.activity,
+        signal=OWN_SIGNALS if signals is not None else config.signal if prior is None else OWN_PRIOR,
+    )
+
+
+def own_parts(config: ProblemConfig, A: Any, D: Any, prior: Prior | None, signals: Any) -> Own:
+    """What was given in Python, and otherwise what the settings' files hold."""
+    if A is None and (A := config.matrix_file) is None:
+        require(config.matrix != OWN_MATRIX, "this matrix was given in Python, so its size and kind cannot be changed")
+    A, D = _matrix(A, "the matrix"), _matrix(config.dictionary_file if D is None else D, "the dictionary")
+    size = A.shape[1] if A is not None else None if D is None else len(D)
+    shape = tuple(config.shape or [size or config.n])
+    signals = read_array(config.signal_file) if signals is None and config.signal_file else signals
+    if not isinstance(signals, Callable | Iterator | None):  # type: ignore[arg-type]
+        signals, shape = _examples(signals, config, size)
+    length = math.prod(shape)
+    require(size in (None, length), f"the matrix takes signals of {size} entries, but they are {shape}")
+    if D is not None and len(D) != length:
+        raise InputError(f"the dictionary's atoms are its columns and have {len(D)} entries, but a signal is {shape}")
+    _require_none_ignored(config, config.m if A is None else len(A), length)
+    return Own(A, D, prior, signals, shape)
+
+
+def _require_none_ignored(config: ProblemConfig, M: int, length: int) -> None:
     """Refuse settings that differ from the preset's, but that the user's matrix or signals leave without effect."""
     preset = problem_config(config.name)
     require(config.m in (preset.m, M), f"problem.m is {config.m}, but the matrix has {M} rows")
     require(config.n in (preset.n, length), f"problem.n is {config.n}, but a signal has {length} entries")
-    if config.matrix_file is not None or config.matrix == OWN:
+    if config.matrix_file is not None or config.matrix == OWN_MATRIX:
         for key in ("matrix", "kappa", "power_profile", "redraw"):
-            unchanged = getattr(config, key) in (getattr(preset, key), OWN)
+            unchanged = getattr(config, key) in (getattr(preset, key), OWN_MATRIX)
             require(unchanged, f"problem.{key} cannot be set for your own matrix")
 
 
-def matrix_from(source: Any, name: str) -> Tensor | None:
+def _matrix(source: Any, name: str) -> Tensor | None:
     if source is None:
         return None
     matrix = as_tensor(read_array(source) if isinstance(source, str | Path) else source, name)
@@ -38,11 +80,8 @@ def matrix_from(source: Any, name: str) -> Tensor | None:
     return matrix.detach().to("cpu", copy=True)
 
 
-def examples_from(source: Any, config: ProblemConfig, size: int | None) -> tuple[Tensor | None, tuple[int, ...]]:
-    """The user's examples as (count, snapshots, entries), if there are any, and the shape of one signal."""
-    shape = tuple(config.shape or [size or config.n])
-    if source is None or isinstance(source, Callable | Iterator):  # type: ignore[arg-type]
-        return None, shape
+def _examples(source: Any, config: ProblemConfig, size: int | None) -> tuple[Tensor, tuple[int, ...]]:
+    """The user's examples as (count, snapshots, entries), and the shape of one."""
     examples = as_tensor(source, "the signals").detach().cpu()
     require_finite(examples, "the signals")
     examples = _examples_first(examples, config, size and size * config.snapshots)
@@ -50,24 +89,9 @@ def examples_from(source: Any, config: ProblemConfig, size: int | None) -> tuple
         fits = examples.dim() > 2 and examples.shape[1] == config.snapshots
         require(fits, f"each example must be ({config.snapshots} snapshots, ...), not {tuple(examples.shape[1:])}")
     own = tuple(side for side in examples.shape[1 + (config.snapshots > 1) :] if side > 1) or (1,)
-    if config.shape:
-        fits = own == shape or own == (math.prod(shape),)
-        require(fits, f"the examples are {own}, but problem.shape is {list(shape)}")
-    return examples.reshape(len(examples), config.snapshots, -1), shape if config.shape else own
-
-
-def dictionary_from(
-    config: ProblemConfig, shape: tuple[int, ...], own: Tensor | None, dtype: torch.dtype
-) -> Kronecker | None:
-    if own is not None:
-        fits = len(own) == math.prod(shape)
-        require(fits, f"the dictionary's atoms are its columns and have {len(own)} entries, but a signal is {shape}")
-        return Kronecker((own.to(dtype),))
-    if config.dictionary is None:
-        require(config.oversampling == 1, "problem.oversampling needs a problem.dictionary")
-        return None
-    require_choice("problem.dictionary", config.dictionary, DICTIONARIES)
-    return Kronecker(tuple(DICTIONARIES[config.dictionary](side, config.oversampling).to(dtype) for side in shape))
+    shape = tuple(config.shape or own)
+    require(own in (shape, (math.prod(shape),)), f"the examples are {own}, but problem.shape is {list(shape)}")
+    return examples.reshape(len(examples), config.snapshots, -1), shape
 
 
 def _examples_first(array: Tensor, config: ProblemConfig, size: int | None) -> Tensor:

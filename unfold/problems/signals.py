@@ -4,22 +4,26 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unfold.errors import require
+from unfold.errors import require, require_choice
 from unfold.inputs import as_tensor, require_finite
-from unfold.priors import Prior
+from unfold.priors import Prior, bernoulli_gaussian, ternary
+from unfold.problems.given import Own
 from unfold.problems.matrices import gaussian
 from unfold.problems.seeds import TEST, TRAIN, VALIDATION
+from unfold.settings.config import OWN_PRIOR, OWN_SIGNALS, ProblemConfig
 
 
 class Signals:
-    """`sparse` sources draw the coefficients from a known prior; the others draw the signal itself."""
+    """Sources with a `prior` draw the sparse coefficients; the others draw the signal itself."""
 
-    sparse = False
+    prior: Prior | None = None
+    count: int | None = None  # of the non-zeros, if it is the same in every signal
     capturable = True  # in a CUDA graph
     fingerprint = ""  # of outside data, to notice a change
     test_examples = 0
@@ -36,7 +40,7 @@ class Signals:
 
 
 class FromPrior(Signals):
-    sparse = True
+    prior: Prior
 
     def __init__(self, prior: Prior, count: int | None) -> None:
         self.prior, self.count = prior, count
@@ -48,10 +52,10 @@ class FromPrior(Signals):
 class Sources(Signals):
     """`count` Gaussian sources on a grid of angles from -90 degrees, within 60 of broadside and at least 4 apart."""
 
-    sparse = True
+    count: int
 
-    def __init__(self, count: int, N: int) -> None:
-        self.count, self.gap, self.first = count, math.ceil(4 * N / 180), math.ceil(30 * N / 180)
+    def __init__(self, prior: Prior, count: int, N: int) -> None:
+        self.prior, self.count, self.gap, self.first = prior, count, math.ceil(4 * N / 180), math.ceil(30 * N / 180)
         self.room = 150 * N // 180 - self.first + 1 - (count - 1) * (self.gap - 1)
         require(self.room >= count, f"{count} sources do not fit 4 degrees apart: lower problem.activity")
 
@@ -157,3 +161,22 @@ class FromPython(Signals):
             signals = torch.cat([signals, batch.to(generator.device, dtype).reshape(-1, *shape[1:])])
         self.left_over = signals[: 0 if callable(self.source) else len(signals)][shape[0] :]
         return signals[: shape[0]]
+
+
+def signals_for(config: ProblemConfig, own: Own, N: int) -> Signals:
+    if isinstance(own.signals, Tensor):
+        return Examples(own.signals, config.validation_examples, config.test_examples)
+    if own.signals is not None:
+        return FromPython(own.signals)
+    if own.prior is None:
+        lost = config.signal in (OWN_PRIOR, OWN_SIGNALS)
+        require(not lost, "these signals were given in Python: pass that problem, or name a problem.signal_file")
+        require_choice("problem.signal", config.signal, ("bernoulli_gaussian", "ternary", "sources", "multipath"))
+    if config.signal == "multipath":
+        return Multipath(own.shape)
+    prior = own.prior or (ternary if config.signal == "ternary" else bernoulli_gaussian)(config.activity)
+    if not config.exact_count and config.signal != "sources":
+        return FromPrior(prior, None)
+    count = max(1, round(config.activity * N))
+    prior = replace(prior, activity=count / N)
+    return Sources(prior, count, N) if config.signal == "sources" else FromPrior(prior, count)

@@ -46,7 +46,7 @@ class Source:
     true_A: Tensor | None = None
     dictionary: Kronecker | None = None
     capturable = False  # whether `draw` can be replayed in a CUDA graph
-    sparse = True  # whether signals are made from sparse coefficients with the setting's prior
+    sparse = True  # whether signals are made from sparse coefficients with the prior in `facts`
     matrix_per_batch = False  # whether the vectors of a batch share a matrix that is drawn with them
     largest_batch = 2**40
 

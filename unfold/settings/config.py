@@ -14,8 +14,8 @@ Config = TypeVar("Config")
 FILE_KEYS = ("matrix_file", "signal_file", "dictionary_file")
 MATRIX_KEYS = ("m", "n", "matrix", "kappa", "power_profile", "redraw")  # what a generated matrix follows
 
-CUSTOM = "custom"  # a stored config's model, if that was given in Python
-OWN_PRIOR, OWN_SIGNALS = "own_prior", "own_signals"  # a stored config's `signal`, if that was given in Python
+# A stored config's `model.name`, `matrix` and `signal`, where those were given in Python.
+CUSTOM, OWN_MATRIX, OWN_PRIOR, OWN_SIGNALS = "custom", "own", "own_prior", "own_signals"
 WITHOUT_PRIOR = "multipath", OWN_SIGNALS  # signals that are not drawn from the prior in the problem's facts
 
 

@@ -1,6 +1,6 @@
 # Every setting and its default is in unfold/settings/config.py; `python train.py --help` prints them.
 defaults:
-  - unfold_train_schema
+  - unfold_train_defaults
   - common
   - _self_
   - problem: bernoulli_gaussian

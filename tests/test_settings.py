@@ -1,5 +1,6 @@
 """Python and the commands take the same way from settings to a run."""
 
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import hydra
 import pytest
 import torch
 import yaml
-from support import QUICK, small_problem
+from support import QUICK, ROOT, small_problem
 
 import unfold
 from unfold.settings.config import TrainConfig
@@ -34,6 +35,8 @@ def test_python_takes_an_experiment_and_changes_it():
         ("train", {"problem": "ternary,doa"}, "unknown problem"),
         ("train", {"layer": 3}, "no option 'layer'"),
         ("evaluate", {"methods": "vamp", "trails": 3}, "no setting 'trails'"),
+        ("evaluate", {"model": "lamp"}, "no setting 'model'"),
+        ("evaluate", {"problem": 3}, "problem must be"),
     ],
 )
 def test_bad_settings_are_named_in_python_too(door, settings, cause):
@@ -64,3 +67,9 @@ def test_threads_get_their_own_settings():
             pool.map(lambda name: resolve(TrainConfig, {"model": {"name": name}, "problem": {"name": "doa"}}), names)
         )
     assert [config.model["name"] for config in configs] == names and configs[0].model is not configs[4].model
+
+
+def test_no_folder_of_the_wheel_shadows_a_module():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    for folder in project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].values():
+        assert not (ROOT / folder).exists() and not (ROOT / f"{folder}.py").exists()

@@ -4,11 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import is_dataclass
-from fractions import Fraction
 from pathlib import Path
-from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import hydra
@@ -20,9 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
 from unfold.errors import InputError
-from unfold.settings.config import FILE_KEYS, in_plain_words, presets, uninterpolated
+from unfold.settings.config import FILE_KEYS, presets, uninterpolated
 from unfold.settings.paths import CONF
-from unfold.settings.resolving import Settings, require_own_experiment
+from unfold.settings.resolving import Settings
 
 PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_KEYS))
 
@@ -30,7 +27,7 @@ PATH_KEYS = ("out", "resume", "checkpoint", *(f"problem.{key}" for key in FILE_K
 def launch(schema: Any, task: Callable[[Settings, Settings], object]) -> None:
     """Run `task` on what was typed and on what Hydra composed with it: once, or for each job of a multirun."""
     flags = [argument for argument in sys.argv[1:] if argument in ("-m", "--multirun")]  # Hydra wants them first
-    others = [_as_meant(argument, schema, bool(flags)) for argument in sys.argv[1:] if argument not in flags]
+    others = [_bracketed(argument, schema, bool(flags)) for argument in sys.argv[1:] if argument not in flags]
     sys.argv[1:] = flags + [_quoted(argument, bool(flags)) for argument in others]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be shortened here
 
@@ -40,9 +37,6 @@ def launch(schema: Any, task: Callable[[Settings, Settings], object]) -> None:
             task(_typed(settings), settings)
 
     with one_line_errors():
-        for name in presets("experiment"):
-            if f"experiment={name}" in others:
-                require_own_experiment(schema.command, name)
         try:
             hydra.main(str(CONF), schema.command, version_base="1.3")(job)()
         except (HydraException, OmegaConfBaseException) as error:
@@ -54,7 +48,7 @@ def _typed(composed: Settings) -> Settings:
     job, said = HydraConfig.get(), Settings()
     for override in job.overrides.task:
         group, key, *_ = *override.partition("=")[0].lstrip("+~").split("."), "name"  # model=lamp says model.name
-        value = composed.get(group)
+        value = composed.get(group, job.runtime.choices.get(group))
         if isinstance(value, dict) and key in value:
             value = said.get(group, {}) | {key: value[key]}
         said[group] = value
@@ -63,24 +57,15 @@ def _typed(composed: Settings) -> Settings:
     return said
 
 
-def _as_meant(argument: str, schema: Any, sweeping: bool) -> str:
-    """Take 1e4 for a whole number, and a list without its brackets, where the setting is one."""
+def _bracketed(argument: str, schema: Any, sweeping: bool) -> str:
+    """Take a list without its brackets, where the setting is one."""
     key, _, value = argument.partition("=")
     for part in key.split("."):
         schema = get_type_hints(schema).get(part) if is_dataclass(schema) else None
-    kind = get_args(schema)[0] if isinstance(schema, UnionType) else schema
-    if kind in (int, list[int]):
-        value = re.sub(r"[\d.]+(e\+?\d{1,2})?", _whole, value, flags=re.IGNORECASE)
-    if get_origin(kind) is list and value not in ("", "null") and not value.startswith(("[", "$")):
-        value = ",".join(f"[{item}]" for item in (value.split(",") if sweeping else [value]))
-    return f"{key}={value}" if value else argument
-
-
-def _whole(number: re.Match) -> str:
-    with suppress(ValueError):
-        if (value := Fraction(number[0])).denominator == 1:
-            return str(value)
-    return number[0]
+    is_list = any(get_origin(kind) is list for kind in (schema, *get_args(schema)))
+    if not is_list or value in ("", "null") or value[0] in "[$":
+        return argument
+    return f"{key}=" + ",".join(f"[{item}]" for item in (value.split(",") if sweeping else [value]))
 
 
 def _quoted(argument: str, sweeping: bool) -> str:
@@ -109,8 +94,6 @@ def _shortened(error: Exception) -> str:
         return f"there is no setting {match[1]!r}: --help lists them"
     if match := re.search(r"Could not find '(.*)/(.*)'", lines[0]):
         return f"unknown {match[1]} {match[2]!r}: choose from {', '.join(presets(match[1]))}"
-    if (match := re.match(r"Error merging override \+*(.*?)=", lines[0])) and error.__cause__:
-        return in_plain_words(match[1], error.__cause__)
     if match := re.match(r"Ambiguous value for argument '(.*)'", lines[0]):
         return f"{match[1]} gives several values: add --multirun to run a job for each"
     return lines[0]

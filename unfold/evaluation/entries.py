@@ -29,7 +29,7 @@ class Entry(NamedTuple):
         if self.kind in Recover.SOLVERS:
             require(not self.options, f"{self.kind} takes no options here, but got {', '.join(self.options)}")
             return Recover(self.label, self.kind)
-        options = {"iterations": config.iterations, "every": config.every} | self.options
+        options: dict[str, Any] = {"iterations": config.iterations, "every": config.every} | self.options
         return Repeated(self.label, self.kind, problem, device, **options)
 
     def trained(self, problem: Source, device: torch.device, folder: Path) -> Network:

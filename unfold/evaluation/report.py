@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from unfold.evaluation.metrics import RatioTally
+from unfold.evaluation.metrics import Interval, RatioTally
 from unfold.evaluation.monte_carlo import Record
 from unfold.evaluation.verdicts import losses, number, who_knew_what
 from unfold.files.storage import atomic_write
@@ -79,16 +79,8 @@ def _write_table(path: Path, text: str) -> None:
 
 
 def _row(method: str, iteration: int, metric: str, interval: tuple[float, ...], trials: int) -> Row:
-    value, low, high = (float(f"{bound:.6g}") for bound in interval)
-    return {
-        "method": method,
-        "iteration": iteration,
-        "metric": metric,
-        "value": value,
-        "low": low,
-        "high": high,
-        "trials": trials,
-    }
+    bounds = {name: float(f"{bound:.6g}") for name, bound in zip(Interval._fields, interval)}
+    return {"method": method, "iteration": iteration, "metric": metric, **bounds, "trials": trials}
 
 
 def _results(point: Point) -> list[Row]:
@@ -118,29 +110,26 @@ def _target(point: Point, target_db: float | None) -> float:
     """By default, the whole decibel 2 to 3 dB short of the best that any method reaches."""
     if target_db is not None:
         return target_db
-    best = min(
-        i.value for record in point.records if not record.contender.is_bound for i in record.intervals("nmse_db")
-    )
+    methods = [record for record in point.records if not record.contender.is_bound]
+    best = min(nmse.value for record in methods for nmse in record.intervals("nmse_db"))
     return math.ceil(best) + 2 if math.isfinite(best) else 0
 
 
 def _summary(point: Point, target_db: float | None) -> list[Row]:
     rows, target = [], _target(point, target_db)
     for record in point.records:
-        contender, stop = record.contender, record.stop
+        contender, stop, trials = record.contender, record.stop, record.trials
         reached = [index for index, nmse in enumerate(record.intervals("nmse_db")) if nmse.value <= target]
         cost: Row = dict.fromkeys(("iterations_to_target", "multiplications_to_target", "microseconds_to_target"))
         if reached and not contender.is_bound:
             cost["iterations_to_target"] = contender.iterations[reached[0]] or None
             cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
-            cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / record.trials, 3)
+            cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / trials, 3)
         extra = {"diverged": int(record.diverged.max()), "target_db": target, **cost}
         extra |= {"told": " ".join(contender.knowledge.told), "trained": contender.knowledge.trained}
         for metric in record.metrics:
-            rows.append(
-                _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], record.trials)
-                | extra
-            )
+            row = _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], trials)
+            rows.append(row | extra)
     return rows
 
 
@@ -165,22 +154,14 @@ def terminal_table(point: Point, target_db: float | None) -> str:
     kind = "held-out examples" if point.reference.facts.test_examples else "matrices"
     over = f" over {clusters:,}{' groups of' * (clusters == RatioTally.CLUSTERS)} {kind}" if clusters else ""
     where = "".join(f", {key} = {value:g}" for key, value in point.settings.items())
-    return "\n".join(
-        [
-            f"{metrics[0]} by iteration on {point.reference.trials:,} vectors{where}",
-            tabulate(
-                table,
-                headers,
-                missingval="-",
-                disable_numparse=True,
-                colalign=["left"] + ["right"] * (len(headers) - 1),
-            ),
-            f"A classical solver's stop is chosen on validation data. +- is a 95% interval{over}.",
-            f"The last two columns are the cost per vector of reaching {summary[0]['target_db']:g} dB.",
-            *who_knew_what(point.records),
-            *losses(point.records),
-        ]
-    )
+    alignment = ["left"] + ["right"] * (len(headers) - 1)
+    lines = [
+        f"{metrics[0]} by iteration on {point.reference.trials:,} vectors{where}",
+        tabulate(table, headers, missingval="-", disable_numparse=True, colalign=alignment),
+        f"A classical solver's stop is chosen on validation data. +- is a 95% interval{over}.",
+        f"The last two columns are the cost per vector of reaching {summary[0]['target_db']:g} dB.",
+    ]
+    return "\n".join(lines + who_knew_what(point.records) + losses(point.records))
 
 
 def _with_interval(row: Row) -> str:

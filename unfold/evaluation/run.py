@@ -34,6 +34,9 @@ from unfold.settings.resolving import resolve
 from unfold.training.run import require_trainable
 
 VALIDATION_SIZE = 500  # vectors on which each classical solver's stopping point is chosen
+TRAINED_ANEW = "Each model is trained anew at each point of the sweep."
+KEPT = "The checkpoint keeps its weights at every point of the sweep."
+ALSO_KEPT = " So does each model, trained once like it, unless a point changes a matrix that it has learned."
 
 
 def evaluate(
@@ -51,6 +54,7 @@ def evaluate(
     your own layer) or a `model` to train, a `label` and options. `settings` are those of evaluate.py, such as `trials`
     or `experiment`.
     """
+    require(isinstance(problem, str | Source | None), "problem must be a name or a Problem")
     said = settings | {"out": out} | ({"problem": {"name": problem}} if isinstance(problem, str) else {})
     config = resolve(EvaluateConfig, said)
     if methods is not None:  # they may hold layers and priors, which OmegaConf cannot
@@ -68,36 +72,24 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
     require_unused(config.out)
     device = pick_device(config.device)
     require(network is not None or config.methods, "there is nothing to evaluate: give a checkpoint or methods")
-    check_metrics(problem.config.metrics, problem)
-    require(config.errors is None or "ser" in problem.config.metrics, "errors= counts symbol errors, so it needs ser")
-    entries = entries_of(
-        default_methods(network, problem) if network and config.methods is None else config.methods or []
-    )
-    swept = {key: values for key, values in asdict(config.sweep).items() if values}
-    require(len(swept) <= 2, "at most two settings can be swept")
-    require(not swept or isinstance(problem, Problem), "the mixture has no settings to sweep")
-    grid = [dict(zip(swept, values)) for values in itertools.product(*swept.values())]
-    problems = [problem.changed(**point) if isinstance(problem, Problem) and point else problem for point in grid]
-    for each in problems:  # bad input is refused before the folder is made
-        _bounds(config, each)
-        if network is not None:
-            require_testable(network, each)
-    for entry in entries:
+    methods = default_methods(network, problem) if network and config.methods is None else config.methods
+    entries, grid = entries_of(methods or []), _grid(config, problem, network)
+    for entry in entries:  # bad input is refused before the folder is made
         if entry.is_model:
-            require_trainable(entry.kind, problems[0], device, entry.options)
+            require_trainable(entry.kind, grid[0][1], device, entry.options)
         else:
-            entry.untrained(config, problems[0], device)
+            entry.untrained(config, grid[0][1], device)
 
     folder = new_folder(config.out, "reports", problem.config.name)
     settings = without_folders(asdict(replace(config, problem=problem.config, methods=[e.label for e in entries])))
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    points, report = [], Report(folder, [], [], [])
-    rivals, models = {}, [entry for entry in entries if entry.is_model]
-    if network is not None and swept and isinstance(problem, Problem):  # like the checkpoint, they are trained once
-        home = as_trained(problem, network, set(swept)) if models else problem
+    swept, models = set(grid[0][0]), [entry for entry in entries if entry.is_model]
+    rivals = {}
+    if swept and network and models and isinstance(problem, Problem):  # like the checkpoint, they are trained once
+        home = as_trained(problem, network, swept)
         rivals = {entry.label: entry.trained(home, device, folder / "networks") for entry in models}
     if swept and (network or models) and not quiet:
-        print(_how_networks_are_swept(network is not None, bool(rivals)))
+        print(KEPT + ALSO_KEPT * bool(rivals) if network else TRAINED_ANEW)
 
     def contender(entry: Entry, problem: Source, where: dict[str, float]) -> Contender:
         if not entry.is_model:
@@ -107,8 +99,9 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
             rival = entry.trained(problem, device, folder.joinpath("networks", *place))
         return Trained(entry.label, rival, problem)
 
+    points, report = [], Report(folder, [], [], [])
     with tqdm(total=config.trials * len(grid), unit="trial", disable=quiet or None, leave=False) as bar:
-        for where, each in zip(grid, problems):
+        for where, each in grid:
             contenders = [contender(entry, each, where) for entry in entries]
             if network is not None:
                 contenders.insert(0, Trained(CHECKPOINT, network.on(device), each))
@@ -120,6 +113,22 @@ def run(config: EvaluateConfig, problem: Source, network: Network | None, quiet:
     if not quiet:
         print(f"Report: {folder}")
     return report
+
+
+def _grid(config: EvaluateConfig, problem: Source, network: Network | None) -> list[tuple[dict[str, float], Source]]:
+    """Each point of the sweep with its problem, checked. Without a sweep, there is one that changes nothing."""
+    check_metrics(problem.config.metrics, problem)
+    require(config.errors is None or "ser" in problem.config.metrics, "errors= counts symbol errors, so it needs ser")
+    swept = {key: values for key, values in asdict(config.sweep).items() if values}
+    require(len(swept) <= 2, "at most two settings can be swept")
+    require(not swept or isinstance(problem, Problem), "the mixture has no settings to sweep")
+    points = [dict(zip(swept, values)) for values in itertools.product(*swept.values())]
+    problems = [problem.changed(**point) if isinstance(problem, Problem) and point else problem for point in points]
+    for each in problems:
+        _bounds(config, each)
+        if network is not None:
+            require_testable(network, each)
+    return list(zip(points, problems))
 
 
 def _measure(
@@ -161,12 +170,3 @@ def _bounds(config: EvaluateConfig, problem: Source) -> list[str]:
         require_choice("bound", bound, ("oracle", "state_evolution"))
         require(bound in possible, f"{bound} is not defined for this problem")
     return config.bounds
-
-
-def _how_networks_are_swept(has_checkpoint: bool, has_rivals: bool) -> str:
-    if not has_checkpoint:
-        return "Each model is trained anew at each point of the sweep."
-    others = (
-        " So does each model, trained once like it, unless a point changes a matrix that it has learned." * has_rivals
-    )
-    return f"The checkpoint keeps its weights at every point of the sweep.{others}"

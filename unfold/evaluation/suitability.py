@@ -21,7 +21,7 @@ def problem_asked_for(config: EvaluateConfig, said: Settings, network: Network |
     if network is None:
         return Problem(config.problem, config.seed)
     changes = said.get("problem", {})
-    replaced = "name" in changes or "experiment" in said
+    replaced = "name" in changes or said.get("experiment")
     return problem_of(network, config.seed, **(asdict(config.problem) if replaced else changes))
 
 

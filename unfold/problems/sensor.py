@@ -22,6 +22,9 @@ from unfold.settings.config import ProblemConfig
 class Sensor:
     """`true_A` and `A` differ under a mismatch, and are None if each vector has its own. `A` may be an earlier one."""
 
+    true_A: Tensor | None
+    A: Tensor | None
+
     def __init__(self, config: ProblemConfig, seed: int, own: Own, A: Tensor | None) -> None:
         self.config = config = replace(config, m=config.m if own.A is None else len(own.A), n=math.prod(own.shape))
         self.dtype = torch.complex64 if own.is_complex_under(config) else torch.float32

@@ -187,19 +187,17 @@ def merged(schema: type[Config], *settings: Any) -> Config:
     try:
         config: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *map(_plain, settings)))
     except OmegaConfBaseException as error:
-        raise InputError(in_plain_words(str(error.full_key), error)) from None
+        raise InputError(_in_plain_words(str(error.full_key), error)) from None
     return config
 
 
-def in_plain_words(key: str, error: BaseException) -> str:
+def _in_plain_words(key: str, error: BaseException) -> str:
     """OmegaConf's complaint about a setting."""
     text = str(error).splitlines()[0]
     kinds = {"int": "a whole number", "flo": "a number", "boo": "true or false", "str": "text"}
     if match := re.search(r"Value '(.*?)' .*(?:converted to|not a valid) (int|flo|boo|str)", text, re.IGNORECASE):
         return f"{key} must be {kinds[match[2].lower()]}, not {match[1]!r}"
-    if re.match(r"Key '.*' not in", text):
-        return f"there is no setting {key!r}"
-    return f"bad setting {key}: {text}"
+    return f"there is no setting {key!r}" if re.match(r"Key '.*' not in", text) else f"bad setting {key}: {text}"
 
 
 def _plain(value: Any) -> Any:

@@ -54,14 +54,11 @@ def train(
     `unfold.Problem`. `options` are the model's (`tied=True`) and the training's (`steps=200`). What is left out is as
     in train.py: the `experiment`'s, that of the run to `resume`, or the default.
     """
-    require(
-        isinstance(problem, str | Source | None), f"problem must be a name or a Problem, not {type(problem).__name__}"
-    )
-    given = {"experiment": experiment, "layers": layers, "seed": seed, "out": out, "resume": resume}
-    said = _said(model, options) | {key: value for key, value in given.items() if value is not None}
-    config = configured(
-        said | {"device": str(device), "problem": {"name": problem} if isinstance(problem, str) else {}}
-    )
+    if not isinstance(problem, str | Source | None):
+        raise InputError(f"problem must be a name or a Problem, not {type(problem).__name__}")
+    given = {"experiment": experiment, "layers": layers, "seed": seed, "device": str(device), "out": out}
+    given |= {"resume": resume, "problem": {"name": problem} if isinstance(problem, str) else None}
+    config = configured(_said(model, options) | {key: value for key, value in given.items() if value is not None})
     own = problem if isinstance(problem, Source) else None
     if own is not None:
         require(seed in (None, own.seed), "a Problem carries its own seed: give it there")
@@ -78,7 +75,7 @@ def require_trainable(model: Model, problem: Source, device: torch.device, optio
 
 def configured(said: Settings, composed: Settings | None = None) -> TrainConfig:
     """A stopped run's settings take the place of the presets, so that `run` can name any difference."""
-    if said.get("resume") and "experiment" not in said:
+    if said.get("resume") and not said.get("experiment"):
         return resolve(TrainConfig, {}, overlaid(asdict(stored_config(said["resume"])), said))
     return resolve(TrainConfig, said, composed)
 
@@ -101,11 +98,8 @@ def _said(model: Model | None, options: dict[str, Any]) -> Settings:
             raise InputError(f"model must make a layer without arguments, but is {error}") from None
         for key in options:
             require(key == "tied", f"{key} is neither a training setting nor an option of this model")
-        options = {
-            "name": CUSTOM,
-            "tied": False,
-            "layer": getattr(model, "__qualname__", type(model).__name__),
-        } | options
+        name = getattr(model, "__qualname__", type(model).__name__)
+        options = {"name": CUSTOM, "tied": False, "layer": name} | options
     return said | {"model": options}
 
 

@@ -1,6 +1,6 @@
 """How a learned scalar follows from its weight."""
 
-from torch import clamp, exp, where
+from torch import clamp, exp, sigmoid, where
 
 from unfold.formulas import Scalar
 
@@ -12,3 +12,8 @@ def gain_from(start: Scalar, theta: Scalar) -> Scalar:
 
 def controlled(theta: Scalar, offset: Scalar) -> Scalar:
     return clamp(theta + offset, -12, 12)
+
+
+def squashed(value: Scalar) -> Scalar:
+    """tanh, for a controller's hidden units."""
+    return 2 * sigmoid(2 * value) - 1

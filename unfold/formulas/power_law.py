@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import clamp_max, clamp_min, log, sigmoid
+from torch import clamp_max, clamp_min, exp, log, sigmoid, where
 
 from unfold.formulas import Entry, Scalar
 
@@ -32,12 +32,25 @@ def law_of(gains: PowerLawGains, r_var: Scalar, D: Scalar) -> Law:
     return Law(scale, clamp_max(log_odds, 30 * D), D * gains.exponent, 2 * gains.exponent, ceiling)
 
 
-def switch(law: Law, r_energy: Entry, context: Entry) -> tuple[Entry, Entry]:
-    """1 / (1 + m), and r times its derivative. `context` is 1 plus what the structure adds to U / width."""
-    own = r_energy * law.scale
-    base = own + context
-    on = sigmoid(clamp_min(law.power * log(base) - law.log_odds, -30))
-    return on, law.steepness * on * (1 - on) * own / base
+def evidence(law: Law, own: Entry, context: Entry) -> Entry:
+    """-log m, where `own` is u / width, and `context` is 1 plus what the structure adds to that."""
+    return clamp_min(law.power * log(own + context) - law.log_odds, -30)
+
+
+def switch(law: Law, evidence: Entry, own: Entry, context: Entry) -> tuple[Entry, Entry]:
+    """1 / (1 + m), and r times its derivative."""
+    on = sigmoid(evidence)
+    return on, law.steepness * on * (1 - on) * (own / (own + context))
+
+
+def thinned(on: Entry, rise: Entry, cut: Scalar) -> tuple[Entry, Entry]:
+    """The same for a switch that is exactly 0 up to `cut`, and still ends at 1."""
+    return clamp_min(on - cut, 0) / (1 - cut), where(on > cut, rise, 0) / (1 - cut)
+
+
+def least_energy(law: Law, cut: Scalar) -> Scalar:
+    """The |r|^2 at which a switch without context reaches `cut`."""
+    return (exp((law.log_odds + log(cut / (1 - cut))) / law.power) - 1) / law.scale
 
 
 def shrinkage(law: Law, on: Entry, rise: Entry) -> tuple[Entry, Entry]:

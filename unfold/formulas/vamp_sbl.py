@@ -96,3 +96,7 @@ def evidence_line(
     activity = clamp(mean_gain, 0.1 / N, 0.999)
     snr = mean_power / (activity * error_var)
     return log(activity / (1 - activity)) - D / 2 * log(1 + snr), D / 2 * snr / (1 + snr) / error_var
+
+
+def chance_of(offset: Scalar, slope: Scalar, r_energy: Entry) -> Entry:
+    return sigmoid(offset + slope * r_energy)

@@ -37,7 +37,7 @@ def _series(real: Any, whole: Any, log_terms: int, exp_terms: int) -> tuple[Any,
     def log(value: Any) -> Any:
         """For a positive, normal value = 2^k m with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
         bits = real(value).view(whole)
-        k = whole((bits - root_half_bits) >> shift)
+        k = whole(whole(bits - root_half_bits) >> shift)
         m = whole(bits - (k << shift)).view(real)
         t = (m - ONE) / (m + ONE)
         return real(k) * ln2 + t * polynomial(odd, t * t)

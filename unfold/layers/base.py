@@ -1,12 +1,22 @@
 """What every layer provides."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from unfold.algebra import squared_norm
 from unfold.measurement import Measurement
+
+
+class Job(NamedTuple):
+    """What a kernel is asked for."""
+
+    limit: int  # iterations
+    exact: bool  # whether every vector runs them all
+    copies: int = 0  # of each vector's variances and probabilities: none, one, or one for each snapshot
+    noise_var: np.ndarray = np.empty(0)  # in double precision: none, one, or one for each vector
 
 
 class Layer(nn.Module):

@@ -101,8 +101,12 @@ class Controller(nn.Module):
 
     def forward(self, features: tuple[Tensor, ...] | list[Tensor]) -> Tensor:
         inputs = torch.cat(features, -1)
-        inner, bias, outer = (p.to(inputs.dtype) for p in (self.inner_weight, self.inner_bias, self.outer_weight))
-        return nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer * (8 / len(bias)))
+        inner, bias, outer = self.weights(inputs.dtype)
+        return nn.functional.linear(nn.functional.linear(inputs, inner, bias).tanh(), outer)
+
+    def weights(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        inner, bias, outer = (p.to(dtype) for p in (self.inner_weight, self.inner_bias, self.outer_weight))
+        return inner, bias, outer * (8 / len(bias))
 
 
 class Delta(Slot):

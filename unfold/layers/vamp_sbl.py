@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, mean, pooled, reals_per_entry, squared_norm, total
+from unfold.algebra import energy, mean, pooled, reals_per_entry, squared_norm
 from unfold.formulas import Scalar
 from unfold.formulas import vamp_sbl as formulas
 from unfold.formulas.power_law import PowerLawGains
@@ -15,7 +15,6 @@ from unfold.layers.parts import rotated
 from unfold.layers.parts.m_step import PowerLaw
 from unfold.layers.slots import Controller, LearnedGains
 from unfold.measurement import Measurement
-from unfold.operators.base import Operator, once
 
 
 class Trend(NamedTuple):
@@ -80,7 +79,7 @@ class VampSbl(Layer):
         Phi, x, one, trend = measurement.operator, measurement.zeros(), measurement.full(1.0), None
         noise_var = START_NOISE * Phi.load() if measurement.noise_var is None else measurement.known_noise_var()
         if self.controller is not None:
-            constants = constant_features(Phi, reals_per_entry(x), measurement.noise_var is not None)
+            constants = rotated.constant_features(Phi, reals_per_entry(x), measurement.noise_var is not None)
             trend = Trend(x, 0 * one, 0 * one, one, one, START_ACTIVITY * one, 0 * one, one * constants)
         return VampSblState(x, None, one, one, one, one, START_ACTIVITY * one, x, one, one * bounded(noise_var), trend)
 
@@ -124,7 +123,7 @@ class VampSbl(Layer):
         assert state.r is not None
         r_energy, D, N = energy(state.r), reals_per_entry(state.r), state.r.shape[-1]
         offset, slope = formulas.evidence_line(mean(state.gain), mean(state.gain * r_energy), state.error_var, D, N)
-        return torch.sigmoid(offset + slope * r_energy)
+        return formulas.chance_of(offset, slope, r_energy)
 
     def settled(self, before: VampSblState, after: VampSblState, measurement: Measurement) -> Tensor:
         rate: Scalar = formulas.SLOWEST_RATE
@@ -133,16 +132,3 @@ class VampSbl(Layer):
             rate, awake = formulas.rate_of(after.trend.pace, before.trend.pace), after.trend.age > self.quiet
         change = squared_norm(after.x - before.x) / measurement.operator.N
         return awake & formulas.has_settled(change, rate, after, self.tolerance)
-
-
-@once
-def constant_features(Phi: Operator, D: int, noise_known: bool) -> Tensor:
-    rank = Phi.rank()
-    features = [
-        (rank / Phi.N).log(),
-        (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
-        (rank / 100).log().clamp(-3, 1) / 2,
-        torch.full_like(rank, 2 - 2 * D**-0.5),
-        torch.full_like(rank, float(noise_known)),
-    ]
-    return torch.cat(features, -1)

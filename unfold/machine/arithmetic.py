@@ -1,7 +1,7 @@
 """Arithmetic that does not depend on what the calling program has set in torch."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -32,19 +32,15 @@ def plain_arithmetic() -> Iterator[None]:
         yield
 
 
-class _ProcessSettings:
-    """The default dtype and the precision of products belong to all threads, so the last to leave puts them back."""
+class Borrowed:
+    """Settings that belong to all threads. Each that enters calls `change`, and the last to leave puts all back."""
 
-    def __init__(self) -> None:
-        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
+    def __init__(self, change: Callable[[ExitStack], object]) -> None:
+        self.change, self.lock, self.users, self.undo = change, threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
-            if (dtype := torch.get_default_dtype()) != torch.float32:
-                self.undo.callback(torch.set_default_dtype, dtype)
-                torch.set_default_dtype(torch.float32)
-            if any(product.fp32_precision not in ("none", "ieee") for product in _PRODUCTS):
-                self.undo.enter_context(_full_precision())
+            self.change(self.undo)
             self.users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -72,4 +68,12 @@ def _full_precision() -> Iterator[None]:
                 product.fp32_precision = precision
 
 
-_PROCESS = _ProcessSettings()
+def _single_precision(undo: ExitStack) -> None:
+    if (dtype := torch.get_default_dtype()) != torch.float32:
+        undo.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
+    if any(product.fp32_precision not in ("none", "ieee") for product in _PRODUCTS):
+        undo.enter_context(_full_precision())
+
+
+_PROCESS = Borrowed(_single_precision)

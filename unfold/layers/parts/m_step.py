@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from unfold.algebra import energy, reals_per_entry
 from unfold.errors import require_choice
-from unfold.formulas.power_law import PowerLawGains, law_of, shrinkage, switch
+from unfold.formulas import power_law as formulas
+from unfold.formulas.power_law import PowerLawGains
 from unfold.layers.slots import LearnedGains, Slot
 from unfold.measurement import Measurement
 
@@ -62,17 +63,24 @@ class PowerLaw(nn.Module):
         gain  = 1 / (1 + r_var alpha) = 1 / ((1 + m) (1 + floor r_var))
 
     U is u plus what the `structure` slots add. They leave out a coordinate's own u, so the slope has a closed form.
+    With a `cut`, 1 / (1 + m) is lowered by so much and scaled back up, which makes most of x exactly 0.
     """
 
-    def __init__(self, start: PowerLawGains | None = None, structure: tuple[nn.Module, ...] = ()) -> None:
+    def __init__(
+        self, start: PowerLawGains | None = None, structure: tuple[nn.Module, ...] = (), cut: float = 0.0
+    ) -> None:
         super().__init__()
+        self.cut = cut
         self.gains = LearnedGains(start or PowerLawGains())
         self.structure = nn.ModuleList(structure)
 
     def forward(self, r: Tensor, r_var: Tensor, offset: Tensor | None = None) -> Shrinkage:
-        law, r_energy = law_of(self.gains(offset), r_var, reals_per_entry(r)), energy(r)
-        context = sum((slot(r_energy) * law.scale for slot in self.structure), 1)
-        return Shrinkage(*shrinkage(law, *switch(law, r_energy, context)))
+        law, r_energy = formulas.law_of(self.gains(offset), r_var, reals_per_entry(r)), energy(r)
+        own, context = r_energy * law.scale, sum((slot(r_energy) * law.scale for slot in self.structure), 1)
+        on, rise = formulas.switch(law, formulas.evidence(law, own, context), own, context)
+        if self.cut:
+            on, rise = formulas.thinned(on, rise, self.cut)
+        return Shrinkage(*formulas.shrinkage(law, on, rise))
 
 
 class Neighbours(Slot):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unfold.algebra import energy, weighted_sums
+from unfold.algebra import energy, total, weighted_sums
 from unfold.formulas.vamp_sbl import lmmse_scalars, misfit
 from unfold.operators.base import Operator, once
 
@@ -37,3 +37,17 @@ def _row_sums(Phi: Operator) -> Tensor:
     """Weights (1 or batch, 3, M) that sum over the measurements, the energy and the rank."""
     squares = Phi.row_energy()
     return torch.cat([Phi.row_weight().expand_as(squares), squares, (squares > 0).to(squares.dtype)], 1)
+
+
+@once
+def constant_features(Phi: Operator, D: int, noise_known: bool) -> Tensor:
+    """What a controller knows of the problem, each of order 1."""
+    rank = Phi.rank()
+    features = [
+        (rank / Phi.N).log(),
+        (total(Phi.row_energy().sqrt()) ** 2 / (rank * Phi.N)).log(),  # 0 for a flat spectrum
+        (rank / 100).log().clamp(-3, 1) / 2,
+        torch.full_like(rank, 2 - 2 * D**-0.5),
+        torch.full_like(rank, float(noise_known)),
+    ]
+    return torch.cat(features, -1)

@@ -42,10 +42,21 @@ def _table_of_numbers(table: Any, name: str) -> np.ndarray:
 
 
 def require_finite(value: Tensor, name: str) -> None:
-    if value.numel() and (value.is_floating_point() or value.is_complex()):
+    if _suits_numpy(value) and value.numel() <= 2**12:
+        require(np.isfinite(value.numpy(force=True)).all(), f"{name} contains NaN or infinity")
+    elif value.numel() and (value.is_floating_point() or value.is_complex()):
         parts = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
         # A finite sum settles it without a mask as large as the input.
         require(parts.sum().isfinite() or parts.isfinite().all(), f"{name} contains NaN or infinity")
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    return np.array_equal(one.numpy(force=True), other.numpy(force=True)) if _suits_numpy(one) else one.equal(other)
+
+
+def _suits_numpy(value: Tensor) -> bool:
+    """NumPy looks at an array several times sooner than torch."""
+    return value.is_cpu and value.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def working_dtype(y: Tensor, A: Tensor, is_complex: bool = False) -> torch.dtype:

@@ -1,10 +1,11 @@
 """What the fused layers share: how their arrays are laid out, and how a batch is run through them.
 
-Everything is real. A vector has D channels, one for each snapshot and, if complex, each of its real and imaginary parts.
+Everything is real. A vector has D channels: one for each snapshot or, if complex, for each of its two parts.
 Channels are padded with zeros to whole SIMD registers. A complex matrix is the real one of twice its size.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numba
@@ -24,7 +25,7 @@ AT_ONCE = 2**18  # entries of x for one call of a kernel, between which Ctrl-C i
 class Answers(NamedTuple):
     """In the user's units. A field that the method lacks, or that was not asked for, has a second axis of length 0."""
 
-    x: np.ndarray  # (batch, snapshots, N), viewed as real
+    x: np.ndarray  # (batch, snapshots, N); kernels see it as real
     x_var: np.ndarray  # (batch, copies, N)
     nonzero: np.ndarray
     figures: np.ndarray  # (FIGURES, batch), in double precision
@@ -70,10 +71,8 @@ def run(
         np.require(y, requirements="CAW").view(real),
         Answers(x.view(real), x_var, nonzero, np.empty((6, batch))),
     )
-    if not attempt(lambda: solve(y, answers, 0, 0), x.size):
-        return None
-    share(lambda first, last: solve(y, answers, first, last), batch, cost, max(1, AT_ONCE // (L * N)))
-    return answers._replace(x=x)
+    work, at_once = partial(solve, y, answers), max(1, AT_ONCE // (L * N))
+    return answers._replace(x=x) if attempt(lambda: share(work, batch, cost, at_once), x.size) else None
 
 
 @numba.njit

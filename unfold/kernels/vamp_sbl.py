@@ -20,11 +20,10 @@ from unfold.kernels.tiles import ITERATIONS, NOISE_VAR, RESIDUAL, SETTLED, UNIT,
 
 FORMULAS = on_floats(gain_formulas), on_floats(power_law), on_floats(formulas)
 GAINS, FEATURES, CHANGING_FEATURES = 16, 16, 10  # padded; the last feature is 1, for the bias
-_FIELDS = "r_var error_var divergence p_var noise_var pace turn rate noise_misfit prior_misfit activity age step stretch lift change"
-VECTOR = {
-    np.dtype(real): np.dtype(
-        [("index", "i8"), ("done", "i8"), *((name, real) for name in [*_FIELDS.split(), "unit"])], align=True
-    )
+_FIELDS = ["unit", "age", "step", "stretch", "lift", "p_var", "noise_var", "error_var", "r_var", "divergence", "change"]
+_FIELDS += ["pace", "turn", "rate", "noise_misfit", "prior_misfit", "activity"]
+VECTOR = {  # the scalars of one vector, in each precision
+    np.dtype(real): np.dtype([("index", "i8"), ("done", "i8"), *((name, real) for name in _FIELDS)], align=True)
     for real in ("f4", "f8")
 }
 X, R, P, MOVE, BACK = range(5)  # a tile's arrays of length N; BACK is r - p
@@ -73,8 +72,6 @@ def solve(
     last: int,
 ) -> None:
     """`vectors` has a record of `VECTOR` for each place in the tile."""
-    if first == last:
-        return
     T, L, N = len(vectors), y.shape[1], A.columns.shape[1]
     D, hidden = L * len(A.Phi) // N, weights.inner.shape[2]
     long, short = tiles.zeros((5, T, D, N), y), tiles.zeros((4, T, D, A.rows.shape[1]), y)

@@ -1,13 +1,14 @@
 """What every layer provides."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
 from unfold.algebra import squared_norm
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
 
 
 class Job(NamedTuple):
@@ -17,6 +18,16 @@ class Job(NamedTuple):
     exact: bool  # whether every vector runs them all
     copies: int = 0  # of each vector's variances and probabilities: none, one, or one for each snapshot
     noise_var: np.ndarray = np.empty(0)  # in double precision: none, one, or one for each vector
+
+
+class Fused(Protocol):
+    """Layers and an operator, made ready for a kernel."""
+
+    sizes: tuple[float, float, float]  # the measurements, N and the rank
+    column_scale: np.ndarray  # from the layers' x to the user's
+
+    def __call__(self, y: np.ndarray, job: Job) -> Any:
+        """`kernels.tiles.Answers` to the user's y, or None if so small a job is not worth waiting for the compiler."""
 
 
 class Layer(nn.Module):
@@ -59,6 +70,10 @@ class Layer(nn.Module):
     def settled(self, before: Any, after: Any, measurement: Measurement) -> Tensor:
         """Which vectors may stop, as (batch, 1, 1)."""
         return squared_norm(after.x - before.x) <= self.tolerance * squared_norm(after.x)
+
+    def fused(self, layers: Sequence["Layer"], A: Operator) -> Fused | None:
+        """A CPU kernel that does the work of `prepare` and of these layers, of which this is the first."""
+        return None
 
     def workspace(self, M: int, N: int) -> int:
         """Numbers held per vector and snapshot while the layer runs, roughly."""

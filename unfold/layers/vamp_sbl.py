@@ -1,5 +1,6 @@
 """VAMP with a learned SBL M-step: the layer behind `unfold.recover`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from unfold.formulas import Scalar
 from unfold.formulas import vamp_sbl as formulas
 from unfold.formulas.power_law import PowerLawGains
 from unfold.formulas.vamp_sbl import QUIET_NOISE, START_ACTIVITY, START_NOISE, VampSblGains, bounded
-from unfold.layers.base import Layer
+from unfold.layers.base import Fused, Layer
 from unfold.layers.parts import rotated
-from unfold.layers.parts.m_step import PowerLaw
+from unfold.layers.parts.m_step import PowerLaw, is_plain
 from unfold.layers.slots import Controller, LearnedGains
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
 
 
 class Trend(NamedTuple):
@@ -132,3 +134,10 @@ class VampSbl(Layer):
             rate, awake = formulas.rate_of(after.trend.pace, before.trend.pace), after.trend.age > self.quiet
         change = squared_norm(after.x - before.x) / measurement.operator.N
         return awake & formulas.has_settled(change, rate, after, self.tolerance)
+
+    def fused(self, layers: Sequence[Layer], A: Operator, whitened: bool = False) -> Fused | None:
+        if not all(type(layer) is VampSbl and is_plain(layer.m_step) and not layer.m_step.cut for layer in layers):
+            return None
+        from unfold.layers.fused.vamp_sbl import FusedVampSbl
+
+        return FusedVampSbl(layers, A, whitened)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from unfold.errors import InputError, require
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
-from unfold.layers.base import Layer, states
+from unfold.layers.base import Job, Layer, states
 from unfold.layers.slots import Slot
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.compilation import Compiled
@@ -23,11 +23,12 @@ from unfold.measurement import Measurement
 from unfold.models import Facts
 from unfold.network.export import write_program
 from unfold.network.familiarity import Familiarity
-from unfold.operators.base import Operator
+from unfold.operators.base import Operator, lasting
 from unfold.operators.structured import Composed, Kronecker, sensing
 from unfold.settings.config import WITHOUT_PRIOR
 from unfold.solving.driver import iterate
 from unfold.solving.result import Result, collect
+from unfold.solving.shortcut import as_array, fused, screened
 from unfold.solving.solution import Solution, Status, in_user_units
 
 
@@ -118,7 +119,8 @@ class Network(nn.Module):
             return self._behind(self.A, device)
         kept, sources = self._operator, [self.A, *(self.dictionary.factors if self.dictionary else ())]
         if kept is None or kept[1].device != device or not kept[0].holds(sources):
-            self._operator = kept = Stamp(sources), self._behind(self.A, device)
+            with lasting():
+                self._operator = kept = Stamp(sources), self._behind(self.A, device)
         return kept[1]
 
     def _behind(self, A: Tensor, device: torch.device) -> Operator:
@@ -145,45 +147,48 @@ class Network(nn.Module):
             x = state.x
         return measurement.signal(x)
 
-    @plain_arithmetic()
     def forward(self, y: Tensor, layers: int | None = None) -> Tensor:
         """The signal (..., N) from y (..., M), or (..., snapshots, M) if the network was trained on snapshots.
 
         `layers` stops early, or runs a tied network deeper. The result is on y's device and in its precision.
         """
-        facts, depth, y = self.facts, self.checked_depth(layers), as_tensor(y, "y")
-        (batch, dtype, result_dtype), device = self._checked(y), self.device
+        depth, y = self.checked_depth(layers), as_tensor(y, "y")
+        batch, dtype, result_dtype = self._checked(y)
         if torch.compiler.is_compiling():
-            return self.estimate(batch.to(dtype), depth).to(result_dtype).reshape(*y.shape[:-1], *facts.shape)
-        if torch.is_inference_mode_enabled():  # what is derived from the matrix now may later serve a backward pass
-            with torch.inference_mode(False), torch.no_grad():
-                return self.forward(y, layers)
-
-        # Looking at y makes the host wait for the GPU, which costs a compiled network more than its work.
-        if not (y.is_cuda and self._compiled):
-            require_finite(y, "y")
-        tracked = torch.is_grad_enabled() and (
-            y.requires_grad or any(weight.requires_grad for weight in self.parameters())
-        )
-        size = max(len(batch), 1) if tracked else self._chunk_size(dtype, len(batch))
-
-        def solve(first: int) -> Tensor:
-            chunk = batch[first : first + size].to(device, dtype)
-            with torch.set_grad_enabled(tracked):
-                if tracked or self._compiled is None:
-                    return self.estimate(chunk, depth)
-                return self._compiled_estimate(self._compiled, chunk, depth)
-
-        if 0 < len(batch) <= size:
-            x = solve(0).to(y.device, result_dtype)
+            with plain_arithmetic():
+                x = self.estimate(batch.to(dtype), depth)
         else:
-            require_memory(batch[..., 0].numel() * math.prod(facts.shape) * dtype.itemsize, "the result", y.device)
-            x = batch.new_empty(*batch.shape[:2], math.prod(facts.shape), dtype=result_dtype)
-            for first in range(0, len(batch), size):
-                x[first : first + size] = solve(first)
-        return x.reshape(*y.shape[:-1], *facts.shape)
+            if not (y.is_cuda and self._compiled):  # there it would make the host wait, for longer than the work takes
+                require_finite(y, "y")
+            require_memory(len(batch) * self.facts.snapshots * self.facts.N * dtype.itemsize, "the result", y.device)
+            x = self._by_kernel(batch, dtype, depth)
+            x = self._by_layers(batch, dtype, depth) if x is None else x
+        return x.to(y.device, result_dtype).reshape(*y.shape[:-1], *self.facts.shape)
 
-    @torch.inference_mode(False)
+    def _by_kernel(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor | None:
+        if self._compiled or not (y.is_cpu and len(y)) or (y.requires_grad and torch.is_grad_enabled()):
+            return None
+        kernel = fused(self.stack(), self.operator(self.device).to(dtype))
+        if (answers := kernel and kernel(as_array(y, dtype), Job(depth, True))) is None:
+            return None
+        return self._signal(torch.from_numpy(answers.x))
+
+    def _signal(self, x: Tensor) -> Tensor:
+        return x if self.dictionary is None else plain_arithmetic()(self.dictionary.to(x.device))(x)
+
+    @plain_arithmetic()
+    def _by_layers(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor:
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (y, *self.parameters()))
+        size = max(len(y), 1) if tracked else self._chunk_size(dtype, len(y))
+        estimate = self.estimate if tracked or self._compiled is None else self._compiled_estimate
+        with torch.set_grad_enabled(tracked):
+            if 0 < len(y) <= size:
+                return estimate(y.to(self.device, dtype), depth)
+            x = y.new_empty(*y.shape[:2], math.prod(self.facts.shape), dtype=dtype)
+            for first in range(0, len(y), size):
+                x[first : first + size] = estimate(y[first : first + size].to(self.device, dtype), depth)
+            return x
+
     @torch.no_grad()
     @plain_arithmetic()
     def recover(self, y: Any, layers: int | None = None) -> Result:
@@ -191,34 +196,42 @@ class Network(nn.Module):
 
         A y that the network's matrix, units or noise level do not explain has the status "misfit".
         """
-        wants_numpy, facts, depth = not isinstance(y, Tensor), self.facts, self.checked_depth(layers)
+        given_y, facts, depth = y, self.facts, self.checked_depth(layers)
         batch, dtype, result_dtype = self._checked(y := as_tensor(y, "y"))
         require_finite(y, "y")
         size, operator = self._chunk_size(dtype), self.operator(self.device).to(dtype)
+        familiarity = operator.kept(("familiarity", depth), self.stack(), lambda A: self._calibrated(A, depth, size))
 
-        def solve(y: Tensor) -> Solution:
-            prepared = self.layer(0).prepare(self.measurement(y))
-            return in_user_units(iterate(self.stack(), prepared, depth, True), prepared._replace(noise_var=None))
-
-        def calibrate(operator: Operator) -> Familiarity:
-            blank = self.measurement(torch.ones(1, *batch.shape[1:], dtype=dtype, device=self.device))
-            any_units = self.layer(0).prepare(blank).unit is not None and not self.layer(0).needs_noise_var
-            has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
-            truth = operator if self.true_A is None else self._behind(self.true_A, self.device).to(dtype)
-            return Familiarity(
-                facts, truth, lambda y: torch.cat([solve(part).x for part in y.split(size)]), has_prior, any_units
-            )
-
-        familiarity = operator.kept(("familiarity", depth), self.stack(), calibrate)
-
-        def solve_rows(rows: slice) -> Solution:
-            solution = solve(chunk := batch[rows].to(self.device, dtype))
+        def solve_rows(rows: Tensor | slice) -> Solution:
+            solution = self._solution(chunk := batch[rows].to(self.device, dtype), depth)
             return solution.flagged(familiarity.rejects(solution.x, chunk), Status.MISFIT)
 
-        result = collect(solve_rows, size, y, facts.snapshots > 1, facts.N, result_dtype)
-        x = self.dictionary.to(y.device)(result.x) if self.dictionary else result.x
-        result = result._replace(x=x.reshape(*y.shape[:-1], *facts.shape))
-        return result.numpy() if wants_numpy else result
+        def at_once() -> dict[str, Any] | None:
+            kernel = fused(self.stack(), operator) if y.is_cpu and dtype == result_dtype else None
+            fields = kernel and screened(kernel, as_array(batch, dtype), Job(depth, True, facts.snapshots))
+            if fields is not None:
+                chunks = torch.from_numpy(fields["x"]).split(size), batch.to(dtype).split(size)
+                fields["final"] &= ~torch.cat([*map(familiarity.rejects, *chunks)]).flatten().numpy()
+            return fields
+
+        result = collect(solve_rows, size, y, facts.snapshots > 1, facts.N, result_dtype, at_once)
+        x = self._signal(torch.as_tensor(result.x)).reshape(*y.shape[:-1], *facts.shape)
+        return result._replace(x=x.numpy() if y.is_cpu else x).like(given_y)
+
+    def _solution(self, y: Tensor, depth: int) -> Solution:
+        prepared = self.layer(0).prepare(self.measurement(y))
+        return in_user_units(iterate(self.stack(), prepared, depth, True), prepared._replace(noise_var=None))
+
+    def _calibrated(self, operator: Operator, depth: int, size: int) -> Familiarity:
+        def solve(y: Tensor) -> Tensor:
+            return torch.cat([self._solution(part, depth).x for part in y.split(size)])
+
+        facts, first = self.facts, self.layer(0)
+        blank = self.measurement(torch.ones(1, facts.snapshots, facts.M, dtype=operator.dtype, device=self.device))
+        any_units = first.prepare(blank).unit is not None and not first.needs_noise_var
+        has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+        truth = operator if self.true_A is None else self._behind(self.true_A, self.device).to(operator.dtype)
+        return Familiarity(facts, truth, solve, has_prior, any_units)
 
     def _checked(self, y: Tensor) -> tuple[Tensor, torch.dtype, torch.dtype]:
         """y as (batch, snapshots, M), the precision to work in, and that of the result."""
@@ -236,7 +249,7 @@ class Network(nn.Module):
         cost = self.layer(0).workspace(self.facts.M, self.facts.N) * self.facts.snapshots * dtype.itemsize
         return chunk_size(cost, self.device, "one vector of this network", vectors)
 
-    def _compiled_estimate(self, compiled: Compiled, y: Tensor, depth: int) -> Tensor:
+    def _compiled_estimate(self, y: Tensor, depth: int) -> Tensor:
         """Compiled code reads what layers have derived from the matrix and their weights, but cannot renew it.
 
         So after any change to those, one vector takes the uncompiled path first.
@@ -245,7 +258,8 @@ class Network(nn.Module):
         if last is None or last[0] != (operator, y.dtype, depth) or not last[1].holds(self.stack()):
             self.estimate(y[:1], depth)
             self._rehearsed = (operator, y.dtype, depth), Stamp(self.stack())
-        x = compiled(self, y, depth, operator, variant=(y.device, y.dtype, depth))
+        assert self._compiled is not None
+        x = self._compiled(self, y, depth, operator, variant=(y.device, y.dtype, depth))
         return x.clone() if x.is_cuda else x  # the next replay of a CUDA graph would overwrite it
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]

@@ -1,6 +1,7 @@
 """The operator interface, and the dense matrix. An operator never changes, so it can own what derives from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,14 @@ LARGEST_BATCH = 2**14  # matrices for one call of the eigensolver, which is repo
 RANK_CUT = 1e-6  # singular values below this share of the largest count as zero
 
 
+@contextmanager
+def lasting() -> Iterator[None]:
+    """Outside inference mode, since what is kept now may later serve a backward pass."""
+    tracking = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+        yield
+
+
 def once(function: Callable[..., Value]) -> Callable[..., Value]:
     """Keep with an operator what a method or function makes of it. What a compiler traces is not kept."""
 
@@ -24,10 +33,10 @@ def once(function: Callable[..., Value]) -> Callable[..., Value]:
         key = (function.__name__, *arguments)
         if key in operator.derived:
             return operator.derived[key]
-        value = function(operator, *arguments)
-        if not torch.compiler.is_compiling():
-            operator.derived[key] = value
-        return value
+        if torch.compiler.is_compiling():
+            return function(operator, *arguments)
+        with lasting():
+            return operator.derived.setdefault(key, function(operator, *arguments))
 
     return kept
 
@@ -76,7 +85,8 @@ class Operator:
         key = name, id(modules[0])
         entry = self.derived.get(key)
         if entry is None or not entry[0].holds(modules):
-            entry = self.derived[key] = Stamp(modules), derive(self)
+            with lasting():
+                entry = self.derived[key] = Stamp(modules), derive(self)
         return entry[1]
 
     @once

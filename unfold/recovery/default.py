@@ -12,16 +12,23 @@
 All take a whitened measurement.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 
+from unfold.layers.base import Fused, Job
+from unfold.layers.vamp_sbl import VampSbl
 from unfold.measurement import Measurement
-from unfold.recovery.columns import judge_weak_columns
-from unfold.recovery.fast_layers import fast_layers, quiet_layers
+from unfold.operators.base import Operator, once
+from unfold.recovery.columns import has_weak_columns, judge_weak_columns
+from unfold.recovery.fast_layers import fast_layers, quiet_layers, shipped_kernel
 from unfold.recovery.peeling import peeled
 from unfold.recovery.search import search
-from unfold.recovery.self_test import overconfidence
+from unfold.recovery.self_test import easy_count, overconfidence
 from unfold.recovery.smooth import smoothed
 from unfold.recovery.trust import better, crowded, in_doubt, lost, verdict
+from unfold.solving.shortcut import screened
 from unfold.solving.solution import Solution, Status, in_user_units, redo
 
 FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
@@ -41,6 +48,23 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
     groups = hard.nonzero().flatten(), (~hard).nonzero().flatten()
     parts = _by_search(measurement.rows(groups[0])), _by_layers(measurement.rows(groups[1]))
     return Solution.combine(lambda *fields: torch.cat(fields)[torch.cat(groups).argsort()], *parts)
+
+
+def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
+    """The fast layers' kernel on the user's y. Most vectors pass no gate, and so never meet `solve`."""
+    if (route := _short_route(A)) is None:
+        return None
+    kernel, easy = route
+    return screened(kernel, y, Job(VampSbl.max_iterations, False, y.shape[1], noise_var), easy)
+
+
+@once
+def _short_route(A: Operator) -> tuple[Fused, float] | None:
+    if min(A.M, A.N) <= FEW or overconfidence(A) > MISLED:
+        return None
+    Phi = A.normalised(True).rotation(False).Phi
+    kernel = None if has_weak_columns(Phi) else shipped_kernel(A, 0, False)
+    return kernel and (kernel, float(easy_count(Phi)))
 
 
 def search_alone(measurement: Measurement, iterations: int | None = None) -> Solution:

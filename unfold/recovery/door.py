@@ -2,31 +2,34 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unfold.algebra import rows_of
 from unfold.errors import require, require_choice
-from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
-from unfold.layers.base import Layer
+from unfold.inputs import as_batch, as_tensor, require_finite, same_values, working_dtype
+from unfold.layers.base import Job, Layer
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.devices import pick_device
 from unfold.machine.memory import chunk_size, require_memory
 from unfold.measurement import Measurement
 from unfold.methods import METHODS, solver
 from unfold.network.network import Network
-from unfold.operators.base import Matrix, Operator
+from unfold.operators.base import Matrix, Operator, lasting
 from unfold.recovery import default
 from unfold.recovery.intercept import intercept_of, without_constant
 from unfold.solving.driver import iterate
 from unfold.solving.result import Result, collect
+from unfold.solving.shortcut import as_array, fused, noise_array, screened
 from unfold.solving.solution import Solution, in_user_units
 
 NAMES = *METHODS, "search"
+ANY_LAYER = Layer()
 REMEMBERED_ENTRIES = 2**24  # the last matrix is kept, with its SVD, if it is no larger
-_last_matrix: Operator | None = None
+_last_matrix: tuple[Tensor, tuple, Operator] | None = None  # as it was given, how it was wanted, and what came of it
 
 
 @torch.no_grad()
@@ -53,13 +56,12 @@ def recover(
     default needs no tuning. `iterations` runs exactly so many; without it each vector stops by its own rule. The work
     is done on `device`, by default y's, and the result is on y's device and in its precision.
     """
-    wants_numpy = not isinstance(y, Tensor)
-    A, y = as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
+    given_y, A, y = y, as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
     require(A.dim() >= 2 and min(A.shape[-2:]) > 0, f"A must be (M, N) or (..., M, N), but it is {tuple(A.shape)}")
     (M, N), lead = A.shape[-2:], y.shape[: -1 - joint]
     batch = as_batch(y, M, joint)
-    which_matrix = _per_vector(torch.arange(math.prod(A.shape[:-2])).reshape(A.shape[:-2]), lead, "the matrices in A")
-    matrices = A.reshape(-1, M, N)
+    count = math.prod(A.shape[:-2])
+    which = None if count == 1 else _per_vector(torch.arange(count).reshape(A.shape[:-2]), lead, "the matrices in A")
     whole = isinstance(iterations, int) or hasattr(iterations, "__index__")
     require(iterations is None or (whole and iterations > 0), f"iterations must be 1 or more, not {iterations}")
     require(isinstance(intercept, bool | np.bool_), f"intercept must be True or False, not {intercept!r}")
@@ -71,11 +73,10 @@ def recover(
     dtype = working_dtype(y, A, is_complex)
     if noise_var is None and isinstance(method, Network) and method.layer(0).needs_noise_var:
         noise_var = method.facts.noise_var
-    solve, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
+    solve, shortcut, workspace = _choose(method, iterations, noise_var is not None, dtype, device, M, N, options)
     require_memory(3 * M * N * dtype.itemsize, f"working with a {M}x{N} matrix", device)
-    cost = (workspace + (0 if len(matrices) == 1 else 8 * M * N) + 16 * batch.shape[1] * N) * dtype.itemsize
+    cost = (workspace + (0 if count == 1 else 8 * M * N) + 16 * batch.shape[1] * N) * dtype.itemsize
     size = chunk_size(cost, device, f"one vector of a {M}x{N} problem with this method")
-    require_finite(A, "A")
     require_finite(y, "y")
     noise = None
     if noise_var is not None:
@@ -83,22 +84,34 @@ def recover(
         require(not noise.is_complex() and ((noise >= 0) & noise.isfinite()).all(), "noise_var must be 0 or more")
         noise = noise.to(device, torch.float64).reshape(-1, 1, 1)
 
-    def seen_A(some: Tensor) -> Tensor:
-        return (without_constant(some.mT).mT if intercept else some).to(device, dtype)
+    if which is None:
+        shared = _remembered(A.reshape(1, M, N), intercept, device, dtype)
+    else:
+        require_finite(matrices := A.reshape(-1, M, N), "A")
 
-    shared = _remembered(seen_A(matrices)) if len(matrices) == 1 else None
-    require(shared is None or shared.dense().any(), "every column of A is constant" if intercept else "A is all zeros")
+    def seen_y(rows: Tensor | slice) -> Tensor:
+        return without_constant(batch[rows]) if intercept else batch[rows]
 
-    def solve_rows(rows: slice) -> Solution:
-        matrix = shared or Matrix(seen_A(_take(matrices, which_matrix, rows)))
-        chunk_noise = noise if noise is None or len(noise) == 1 else noise[rows]
-        chunk = without_constant(batch[rows]) if intercept else batch[rows]
-        return solve(Measurement(chunk.to(device, dtype), matrix, chunk_noise))
+    def solve_rows(rows: Tensor | slice) -> Solution:
+        operator = shared if which is None else _seen(_take(matrices, which, rows), intercept, device, dtype)
+        return solve(Measurement(seen_y(rows).to(device, dtype), operator, rows_of(noise, rows)))
 
-    result = collect(solve_rows, size, y, joint, N, dtype)
+    def at_once() -> dict[str, Any] | None:
+        if shortcut is None or which is not None or not (y.is_cpu and device.type == "cpu"):
+            return None
+        return shortcut(shared, as_array(seen_y(slice(None)) if intercept else batch, dtype), noise_array(noise))
+
+    result = collect(solve_rows, size, y, joint, N, dtype, at_once)
     if intercept:
-        result = result._replace(intercept=intercept_of(A, y, result.x, joint))
-    return result.numpy() if wants_numpy else result
+        constant = intercept_of(A, y, torch.as_tensor(result.x), joint)
+        result = result._replace(intercept=constant.numpy() if y.is_cpu else constant)
+    return result.like(given_y)
+
+
+class Plan(NamedTuple):
+    solve: Callable[[Measurement], Solution]  # a chunk
+    shortcut: Callable[[Operator, np.ndarray, np.ndarray], dict[str, Any] | None] | None  # from y and the given noise
+    workspace: int  # numbers held per vector
 
 
 def _choose(
@@ -110,16 +123,16 @@ def _choose(
     M: int,
     N: int,
     options: dict[str, Any],
-) -> tuple[Callable[[Measurement], Solution], int]:
-    """The function that solves a chunk, and the numbers it holds per vector."""
+) -> Plan:
     require(isinstance(method, str) or not options, f"{', '.join(options)} can only be given with a named method")
     if method is None:
-        return lambda chunk: default.solve(chunk, iterations), Layer().workspace(M, N)
+        shortcut = default.shortcut if iterations is None else None
+        return Plan(lambda chunk: default.solve(chunk, iterations), shortcut, ANY_LAYER.workspace(M, N))
     if isinstance(method, str):
         require_choice("method", method, NAMES)
     if method == "search":
         require(not options, f"search has no option {', '.join(options)}: it takes none")
-        return lambda chunk: default.search_alone(chunk, iterations), Layer().workspace(M, N)
+        return Plan(lambda chunk: default.search_alone(chunk, iterations), None, ANY_LAYER.workspace(M, N))
     if isinstance(method, Network):
         instead = "leave out --matrix, or call net.recover(y)"
         require(method.dictionary is None, f"this network has its own dictionary: {instead}")
@@ -138,7 +151,11 @@ def _choose(
         prepared = first.prepare(chunk)
         return in_user_units(iterate(layers, prepared, limit, exact), prepared)
 
-    return solve, first.workspace(M, N)
+    def by_kernel(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
+        kernel = fused(layers, A)
+        return kernel and screened(kernel, y, Job(limit, exact, y.shape[1], noise_var))
+
+    return Plan(solve, None if isinstance(method, str) else by_kernel, first.workspace(M, N))
 
 
 def _name(method: object) -> str:
@@ -154,18 +171,24 @@ def _per_vector(values: Tensor, lead: torch.Size, what: str) -> Tensor:
     return values.expand(lead).flatten()
 
 
-def _take(matrices: Tensor, which: Tensor, rows: slice) -> Tensor:
+def _take(matrices: Tensor, which: Tensor, rows: Tensor | slice) -> Tensor:
     return matrices[rows] if len(which) == len(matrices) else matrices[which[rows].to(matrices.device)]
 
 
-def _remembered(A: Tensor) -> Operator:
-    """The last call's matrix if this one equals it, so that its SVD is not repeated."""
+def _seen(A: Tensor, intercept: bool, device: torch.device, dtype: torch.dtype) -> Operator:
+    return Matrix((without_constant(A.mT).mT if intercept else A).to(device, dtype).contiguous())
+
+
+def _remembered(A: Tensor, intercept: bool, device: torch.device, dtype: torch.dtype) -> Operator:
+    """The last call's operator if this matrix equals that one, so that no check and no SVD is repeated."""
     global _last_matrix
-    last = _last_matrix
-    if last is not None and (last.dtype, last.device) == (A.dtype, A.device) and torch.equal(last.dense(), A):
-        return last
-    if A.numel() > REMEMBERED_ENTRIES:
-        return Matrix(A)
-    with torch.inference_mode(False):
-        _last_matrix = matrix = Matrix(A.clone(memory_format=torch.contiguous_format))
-    return matrix
+    last, wanted = _last_matrix, (A.dtype, A.device, intercept, device, dtype)
+    if last is not None and last[1] == wanted and same_values(last[0], A):
+        return last[2]
+    require_finite(A, "A")
+    with lasting():
+        A = A.clone() if (small := A.numel() <= REMEMBERED_ENTRIES) else A
+        operator = _seen(A, intercept, device, dtype)
+    require(operator.dense().any(), "every column of A is constant" if intercept else "A is all zeros")
+    _last_matrix = (A, wanted, operator) if small else last
+    return operator

@@ -4,12 +4,15 @@ from functools import cache
 
 import torch
 
+from unfold.layers.base import Fused, Job
 from unfold.layers.vamp_sbl import VampSbl
 from unfold.measurement import Measurement
 from unfold.network.checkpoint import load
+from unfold.operators.base import Operator, once
 from unfold.settings.paths import PRETRAINED
 from unfold.solving.driver import iterate
-from unfold.solving.solution import Solution
+from unfold.solving.shortcut import as_array, noise_array
+from unfold.solving.solution import Solution, Status
 
 QUIET_LAYERS = 16
 
@@ -22,13 +25,28 @@ def _shipped(device: torch.device, quiet: int) -> VampSbl:
     return layer
 
 
+@once
+def shipped_kernel(A: Operator, quiet: int, whitened: bool) -> Fused | None:
+    layer = _shipped(A.device, quiet)
+    return layer.fused([layer], A, whitened) if A.shared and A.device.type == "cpu" else None
+
+
 def fast_layers(measurement: Measurement, iterations: int | None = None) -> Solution:
     """So many iterations, or else until each vector settles."""
-    layer = _shipped(measurement.y.device, 0)
-    return iterate([layer], measurement, *layer.budget(measurement.operator.N, iterations))
+    return _run(measurement, 0, iterations or VampSbl.max_iterations, iterations is not None)
 
 
 def quiet_layers(measurement: Measurement) -> Solution:
     """The same from a start with little noise, which cannot take much of the signal for noise."""
-    layer = _shipped(measurement.y.device, QUIET_LAYERS)
-    return iterate([layer], measurement, QUIET_LAYERS + layer.max_iterations, False)
+    return _run(measurement, QUIET_LAYERS, QUIET_LAYERS + VampSbl.max_iterations, False)
+
+
+def _run(measurement: Measurement, quiet: int, limit: int, exact: bool) -> Solution:
+    y, kernel = measurement.y, shipped_kernel(measurement.operator, quiet, True)
+    answers = kernel and kernel(as_array(y, y.dtype), Job(limit, exact, 1, noise_array(measurement.noise_var)))
+    if answers is None:
+        return iterate([_shipped(y.device, quiet)], measurement, limit, exact)
+    x, x_var, nonzero, figures = map(torch.from_numpy, answers)
+    unit, iterations, settled, noise_var, *_ = figures.view(-1, len(y), 1, 1)
+    status = (settled == 0) * Status.UNSETTLED
+    return Solution(x, x_var, (noise_var * unit**2).to(x_var.dtype), iterations.long(), status, nonzero)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, reals_per_entry, total
+from unfold.formulas.trust import has_room, is_strong, may_hide_some
 from unfold.measurement import Measurement
 from unfold.recovery.self_test import easy_count
-from unfold.recovery.trust import better, crowded
+from unfold.recovery.trust import better
 from unfold.solving.solution import Solution, redo
 
-STRONG = 1000.0  # |x|^2 / x_var
 LEAD = 16.0  # nats for each real number per coordinate: a settled answer does not yield to one that fits the noise
 
 Solver = Callable[[Measurement, int | None], Solution]  # with the number of iterations, or by its own rule
@@ -40,24 +40,18 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
 
 
 def _dominated(solution: Solution, measurement: Measurement) -> Tensor:
-    """Whether strong entries make up 99% of x, with room for more non-zeros, and noise in which those could hide.
-
-    Beside many strong entries the solvers expect more, and miss them only if they are 45 dB weaker.
-    """
     assert solution.nonzero is not None and solution.noise_var is not None
     Phi = measurement.operator
-    noise_share = solution.noise_var * Phi.measurements() / Phi.N  # of y, at unit power
-    gate = (total(solution.nonzero) < easy_count(Phi)) | ((noise_share < 3e-5) & ~crowded(solution, measurement))
-    if gate.any():
-        gate = gate & (total(energy(solution.x) * _strong(solution)) > 0.99 * total(energy(solution.x)))
-    if gate.any():
-        gate = gate & (measurement.residual_energy(solution.x) > 1e-13 * Phi.N)
-    return gate
+    gate = has_room(total(solution.nonzero), easy_count(Phi), solution.noise_var, Phi.measurements(), Phi.N)
+    if not gate.any():
+        return gate
+    strong_share = total(energy(solution.x) * _strong(solution)) / total(energy(solution.x))
+    return gate & may_hide_some(strong_share, measurement.residual_energy(solution.x), Phi.N)
 
 
 def _strong(solution: Solution) -> Tensor:
     assert solution.x_var is not None
-    return energy(solution.x) > STRONG * solution.x_var
+    return is_strong(energy(solution.x), solution.x_var)
 
 
 def _without_strong(solution: Solution, measurement: Measurement) -> tuple[Measurement, Tensor]:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import energy, reals_per_entry, rows_of, total
+from unfold.formulas.trust import GROSS
 from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
 from unfold.layers.parts import gaussian
 from unfold.machine.memory import chunk_size
 from unfold.measurement import Measurement
 from unfold.operators.base import Operator
 from unfold.recovery.columns import column_scales, has_weak_columns
-from unfold.recovery.trust import GROSS, crowded, expected_error
+from unfold.recovery.trust import crowded, expected_error
 from unfold.solving.solution import Solution, Status, redo
 
 LARGEST = 2**32  # rank^2 N, beyond which this takes minutes per vector

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, in_double, reals_per_entry, total
+from unfold.formulas import trust as formulas
+from unfold.formulas.trust import DOUBT, MOST_ERROR
 from unfold.measurement import Measurement
 from unfold.solving.solution import Solution, Status, share_of_x, shares_of_x
-
-GROSS, MOST_ERROR = 0.1, 0.25  # shares of x's energy: a gross error, and the largest expected one that is `ok`
-DOUBT = 0.012  # the share of it that may hang on the support before a vector is in doubt
 
 
 def expected_error(solution: Solution, measurement: Measurement) -> Tensor:
@@ -29,33 +28,25 @@ def in_doubt(solution: Solution, measurement: Measurement) -> Tensor:
 
 
 def _doubts(solution: Solution) -> Tensor:
-    """The error that knowing the support would remove: p (1 - p) |m|^2 if x is m with probability p, or else 0."""
     assert solution.nonzero is not None and solution.x_var is not None
-    return torch.minimum(energy(solution.x) * (solution.nonzero.clamp_min(1e-20).reciprocal() - 1), solution.x_var)
+    return formulas.doubt_of(energy(solution.x), solution.x_var, solution.nonzero)
 
 
 def crowded(solution: Solution, measurement: Measurement) -> Tensor:
     assert solution.nonzero is not None
-    return total(solution.nonzero) > measurement.operator.measurements() / 4
+    return formulas.crowded(total(solution.nonzero), measurement.operator.measurements())
 
 
 def verdict(solution: Solution, measurement: Measurement) -> Solution:
-    """Uncertain is a vector whose error may well be gross: above a tenth of x, and ten times an oracle's.
-
-    The doubt's spread is large where it rests on a few strong entries. Unless A is tall, what seems to be noise
-    beside a crowded support may be signal, so little doubt is too much. A support as large as y leaves no check at all.
-    """
+    """Uncertain is a vector whose error may well be gross."""
     assert solution.nonzero is not None and solution.noise_var is not None and solution.x_var is not None
-    x, chance = solution.x, solution.nonzero
-    doubts, sizes = (shares_of_x(each, x, measurement) for each in (_doubts(solution), energy(x) / chance**2))
-    doubt, spread = total(doubts), total(doubts * sizes.nan_to_num().clamp_max(2 * GROSS)).sqrt()
-    oracle = share_of_x(torch.minimum(chance * solution.noise_var, solution.x_var), x, measurement)
-    risky = doubt + 4 * spread > (10 * oracle).clamp_min(GROSS)
+    x, chance, Phi = solution.x, solution.nonzero, measurement.operator
+    doubts, shares = (shares_of_x(each, x, measurement) for each in (_doubts(solution), energy(x)))
+    doubt, spread = total(doubts), total(doubts * formulas.stake(shares, chance)).sqrt()
+    oracle = share_of_x(formulas.oracle_error(solution.noise_var, solution.x_var, chance), x, measurement)
+    risky = formulas.risky(doubt, spread, oracle)
     if measurement.noise_var is None:
-        Phi = measurement.operator
-        unchecked = (Phi.rank() == Phi.N) & (total(chance) > 0.95 * Phi.measurements())
-        trapped = (Phi.measurements() < 1.5 * Phi.N) & crowded(solution, measurement) & (doubt > GROSS / 12)
-        risky = risky | unchecked | trapped
+        risky = risky | formulas.noise_may_be_signal(doubt, total(chance), Phi.measurements(), Phi.N, Phi.rank())
     return solution.flagged(risky | lost(solution, measurement), Status.UNCERTAIN)
 
 

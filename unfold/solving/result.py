@@ -1,7 +1,7 @@
 """What users get back: the solutions of all chunks, in the shape and the kind of their y."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from unfold.machine.memory import require_memory
 from unfold.solving.solution import Solution, Status
 
 STATUS_NAMES = np.array([status.name.lower() for status in Status])
+LIKE_X = "x", "x_var", "nonzero"
 
 
 class Result(NamedTuple):
@@ -28,37 +29,69 @@ class Result(NamedTuple):
     coefficients: Any  # x itself, unless that is a dictionary times these
     intercept: Any = None  # one for each vector and snapshot, if it was asked for
 
-    def numpy(self) -> "Result":
-        return Result(*(part.numpy() if isinstance(part, Tensor) else part for part in self))
+    def like(self, y: object) -> "Result":
+        """With arrays of the same kind as the user's y. The status stays NumPy's."""
+        if not isinstance(y, Tensor):
+            return self
+        parts = [
+            torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in self._replace(status=None)
+        ]
+        return Result(*parts)._replace(status=self.status)
 
 
 def collect(
-    solve: Callable[[slice], Solution], size: int, y: Tensor, joint: bool, N: int, dtype: torch.dtype
+    solve: Callable[[Tensor | slice], Solution],
+    size: int,
+    y: Tensor,
+    joint: bool,
+    N: int,
+    dtype: torch.dtype,
+    shortcut: Callable[[], dict[str, Any] | None] = lambda: None,
 ) -> Result:
-    """Call `solve` on chunks of y's vectors, `size` at a time, and gather its answers on y's device."""
-    lead, snapshots, real = y.shape[: -1 - joint], y.shape[-2] if joint else 1, dtype.to_real()
+    """Gather the answers to y's vectors, `size` at a time from `solve`, but for those that the `shortcut` finishes.
+
+    The arrays are NumPy's if y is on the CPU, and otherwise tensors on its device.
+    """
+    lead, snapshots = y.shape[: -1 - joint], y.shape[-2] if joint else 1
     count = math.prod(lead)
     require_memory(3 * count * snapshots * N * dtype.itemsize, f"the result for {count} vectors", y.device)
+    fields = shortcut() if count else None
+    if fields is None:
+        fields = _empty_fields(count, snapshots, N, dtype, y.device)
+        _fill(fields, solve, [slice(first, first + size) for first in range(0, count, size)])
+        fields = {name: field if field is None or y.is_cuda else field.numpy() for name, field in fields.items()}
+    else:
+        final, fields["status"] = fields.pop("final"), np.zeros(count, np.int64)
+        if not final.all():
+            shared = {name: None if field is None else torch.from_numpy(field) for name, field in fields.items()}
+            _fill(shared, solve, torch.from_numpy(~final).nonzero().flatten().split(size))
 
-    def empty(kind: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(count, *shape or (1, 1), dtype=kind, device=y.device)
+    shape, status = (*y.shape[:-1], N), fields.pop("status").reshape(lead)
+    for name, field in fields.items():
+        fields[name] = None if field is None else field.reshape(shape if name in LIKE_X else lead)
+    names = STATUS_NAMES[status.cpu().numpy() if y.is_cuda else status, ...]
+    return Result(
+        **fields,
+        ok=status == Status.OK if y.is_cuda else np.asarray(status == 0),
+        status=names,
+        coefficients=fields["x"],
+    )
 
-    fields: dict[str, Any] = {"x": empty(dtype, snapshots, N)}
-    fields |= {name: empty(real, snapshots, N) for name in ("x_var", "nonzero")}
-    fields |= {name: empty(real) for name in ("noise_var", "error")}
-    fields |= {name: empty(torch.long) for name in ("iterations", "status")}
-    for first in range(0, count, size):
-        rows = slice(first, first + size)
+
+def _empty_fields(count: int, snapshots: int, N: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    real, whole = dtype.to_real(), torch.long
+    kinds = {"x": dtype, "x_var": real, "nonzero": real, "noise_var": real, "error": real}
+    return {
+        name: torch.empty((count, snapshots, N) if name in LIKE_X else count, dtype=kind, device=device)
+        for name, kind in (kinds | {"iterations": whole, "status": whole}).items()
+    }
+
+
+def _fill(fields: dict[str, Any], solve: Callable[[Any], Solution], chunks: Iterable[Tensor | slice]) -> None:
+    for rows in chunks:
         solution = solve(rows)
-        for name in fields:
+        for name, field in fields.items():
             if (part := getattr(solution, name)) is None:
                 fields[name] = None
             else:
-                fields[name][rows] = part
-
-    for name, field in fields.items():
-        shape = (*y.shape[:-1], N) if name in ("x", "x_var", "nonzero") else lead
-        fields[name] = None if field is None else field.reshape(shape)
-    status = fields.pop("status")
-    names = np.asarray(STATUS_NAMES[status.cpu().numpy()], STATUS_NAMES.dtype)
-    return Result(**fields, ok=status == Status.OK, status=names, coefficients=fields["x"])
+                field[rows] = (part if name in LIKE_X else part.flatten()).to(field.device, field.dtype)

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import abs2, energy, reals_per_entry, rows_of, total
+from unfold.formulas.trust import contradicts_noise, explains
 from unfold.measurement import Measurement
-
-NOISE_SLACK = 2.0  # the factor by which a given noise variance may be off
-CONTRADICTION = 10.0  # nats against it, beyond that factor
-RESOLUTION = 1e-6  # the share of y's energy that a settled solver may leave unexplained
 
 
 class Status(IntEnum):
@@ -83,9 +80,10 @@ def in_user_units(solution: Solution, measurement: Measurement) -> Solution:
     """Checked against the measurement, and scaled back. An x that is not finite becomes 0."""
     residual = measurement.residual_energy(solution.x)
     whole = total(measurement.operator.row_weight() * energy(measurement.y))
-    solution = solution.flagged(~(residual <= 2 * whole + 1e-10), Status.DIVERGED)
+    solution = solution.flagged(~explains(residual, whole), Status.DIVERGED)
     if measurement.noise_var is not None:
-        solution = solution.flagged(_contradicts_noise(residual, whole, measurement), Status.MISFIT)
+        M, D = measurement.operator.measurements(), reals_per_entry(measurement.y)
+        solution = solution.flagged(contradicts_noise(residual, whole, measurement.noise_var, M, D), Status.MISFIT)
 
     x, x_var, noise_var, error = measurement.coefficients(solution.x), solution.x_var, solution.noise_var, None
     finite = x.sum((1, 2), keepdim=True).isfinite()
@@ -116,16 +114,3 @@ def shares_of_x(energies: Tensor, x: Tensor, measurement: Measurement) -> Tensor
 
 def share_of_x(energies: Tensor, x: Tensor, measurement: Measurement) -> Tensor:
     return total(shares_of_x(energies, x, measurement)).nan_to_num(math.inf, math.inf)
-
-
-def _contradicts_noise(residual: Tensor, whole: Tensor, measurement: Measurement) -> Tensor:
-    """Whether the residual is too large to be the given noise, or y too small to hold it, by Chernoff's bound.
-
-    A small residual alone proves nothing, as many solvers fit part of the noise.
-    """
-    assert measurement.noise_var is not None
-    count = measurement.operator.measurements()
-    noise = count * measurement.noise_var
-    excess = (residual / (NOISE_SLACK * noise + RESOLUTION * whole)).clamp_min(1)
-    ratio = excess * (NOISE_SLACK * whole / noise).clamp_max(1)
-    return reals_per_entry(measurement.y) / 2 * count * (ratio - 1 - ratio.log()) > CONTRADICTION

@@ -24,6 +24,7 @@ class FusedVampSbl:
         self.arrays = _rotated(A, whitened)
         each = [_weights(layer) for layer in layers]
         self.weights = kernel.Weights(*(torch.stack(part).to(A.real_dtype).numpy() for part in zip(*each)))
+        self.sizes = float(self.Phi.measurements()), float(A.N), float(self.Phi.rank())
         self.column_scale = self.arrays.columns[1]
 
     def __call__(self, y: np.ndarray, job: Job) -> tiles.Answers | None:

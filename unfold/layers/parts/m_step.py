@@ -83,6 +83,11 @@ class PowerLaw(nn.Module):
         return Shrinkage(*formulas.shrinkage(law, on, rise))
 
 
+def is_plain(m_step: nn.Module) -> bool:
+    """Whether the kernels know this M-step."""
+    return type(m_step) is PowerLaw and not m_step.structure
+
+
 class Neighbours(Slot):
     """A learned, positive sum of the energy next to each coordinate, on a 1-D or 2-D grid that wraps around or not."""
 

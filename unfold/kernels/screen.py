@@ -1,0 +1,110 @@
+"""Which of a kernel's answers are final: those that pass every test, and no gate of a later stage."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unfold.formulas import trust
+from unfold.kernels import tiles
+from unfold.kernels.floats import ZERO, on_floats
+from unfold.kernels.numba_tools import REORDERED, kernel, stage
+from unfold.kernels.tiles import ITERATIONS, NOISE_VAR, RESIDUAL, SETTLED, UNIT, WHOLE, Answers
+
+SAFE_SIZE = 1e12  # of an entry of x, and the inverse of the smallest: its square must be well within single precision
+
+
+class Sizes(NamedTuple):
+    M: float  # measurements
+    N: float
+    rank: float
+    easy_count: float  # or -1 if no stage follows, and no verdict
+
+
+class Screened(NamedTuple):
+    """One value for each vector, in the user's units."""
+
+    final: np.ndarray
+    iterations: np.ndarray
+    noise_var: np.ndarray
+    error: np.ndarray
+
+
+@kernel(foreign=(on_floats(trust), tiles), fastmath=REORDERED)
+def screen(
+    answers: Answers,
+    column_scale: np.ndarray,
+    given: np.ndarray,
+    sizes: Sizes,
+    x_energy: np.ndarray,
+    out: Screened,
+    first: int,
+    last: int,
+) -> None:
+    """`given` holds no noise variance, one, or one for each vector. `x_energy` is scratch of length N."""
+    (_, L, width), N, figures = answers.x.shape, len(x_energy), answers.figures
+    for v in range(first, last):
+        unit, residual, whole, x_var = figures[UNIT, v], figures[RESIDUAL, v], figures[WHOLE, v], answers.x_var[v, 0]
+        total, error = _energies(answers.x[v], x_energy), ZERO
+        for n in range(N):
+            error += x_var[n]
+        out.iterations[v], out.error[v] = figures[ITERATIONS, v], error / total
+        out.noise_var[v] = figures[NOISE_VAR, v] * unit * unit
+        final = figures[SETTLED, v] > 0 and whole > 0 and trust.explains(residual, whole)
+        final = final and SAFE_SIZE**-2 < total < SAFE_SIZE**2
+        if final and len(given):
+            noise_var = given[min(v, len(given) - 1)] / unit / unit
+            final = not trust.contradicts_noise(residual, whole, noise_var, sizes.M, L * width / N)
+        if final and sizes.easy_count >= 0:
+            final = out.error[v] <= trust.MOST_ERROR and _beyond_doubt(
+                answers, v, x_energy, total, column_scale, sizes, len(given) > 0
+            )
+        out.final[v] = final
+
+
+@stage
+def _energies(x: np.ndarray, x_energy: np.ndarray) -> Any:
+    """Of each entry, averaged over the snapshots. Returns their sum."""
+    each, total = x.dtype.type(1 / len(x)), ZERO
+    for snapshot, row in enumerate(x):
+        if len(row) == len(x_energy):
+            for n in range(len(x_energy)):
+                x_energy[n] = each * row[n] * row[n] + (x_energy[n] if snapshot else ZERO)
+        else:
+            for n in range(len(x_energy)):
+                own = row[2 * n] * row[2 * n] + row[2 * n + 1] * row[2 * n + 1]
+                x_energy[n] = each * own + (x_energy[n] if snapshot else ZERO)
+    for n in range(len(x_energy)):
+        total += x_energy[n]
+    return total
+
+
+@stage
+def _beyond_doubt(
+    answers: Answers,
+    v: int,
+    x_energy: np.ndarray,
+    total: Any,
+    column_scale: np.ndarray,
+    sizes: Sizes,
+    noise_known: bool,
+) -> bool:
+    """Whether `verdict` finds no fault, and neither peeling nor the quiet start would try again."""
+    x_var, chance, figures, real = answers.x_var[v, 0], answers.nonzero[v, 0], answers.figures, x_energy.dtype.type
+    unit, noise_var, each = real(figures[UNIT, v]), real(figures[NOISE_VAR, v]), real(1 / total)
+    count = doubt = spread = oracle = strong = own_total = ZERO
+    for n in range(len(x_energy)):
+        scale = (unit * column_scale[n]) * (unit * column_scale[n])  # from the layers' units to the user's
+        own_doubt = trust.doubt_of(x_energy[n], x_var[n], chance[n]) * each
+        count, doubt = count + chance[n], doubt + own_doubt
+        spread += own_doubt * trust.stake(x_energy[n] * each, chance[n])
+        oracle += trust.oracle_error(noise_var * scale, x_var[n], chance[n]) * each
+        strong += x_energy[n] / scale if trust.is_strong(x_energy[n], x_var[n]) else ZERO
+        own_total += x_energy[n] / scale
+    M, N, rank, easy_count = sizes
+    if trust.has_room(count, easy_count, noise_var, M, N) and trust.may_hide_some(
+        strong / own_total, figures[RESIDUAL, v], N
+    ):
+        return False
+    if not noise_known and (doubt > trust.DOUBT or trust.noise_may_be_signal(doubt, count, M, N, rank)):
+        return False
+    return not trust.risky(doubt, np.sqrt(spread), oracle)

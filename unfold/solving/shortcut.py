@@ -1,0 +1,60 @@
+"""The short way through a CPU kernel: from the user's y straight to the fields of the result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unfold.layers.base import Fused, Job, Layer
+from unfold.machine.arithmetic import plain_arithmetic
+from unfold.operators.base import Operator
+
+
+def fused(layers: Sequence[Layer], A: Operator) -> Fused | None:
+    """The kernel of these layers on A, if they have one, and neither autograd nor a hook has to see them run."""
+
+    def usable(A: Operator) -> Fused | None:
+        parts = [part for layer in layers for part in layer.modules()]
+        if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
+            return None
+        if tracking and any(weight.requires_grad for layer in layers for weight in layer.parameters()):
+            return None
+        with torch.no_grad(), plain_arithmetic():
+            return A.kept("fused", layers, lambda A: layers[0].fused(layers, A))
+
+    tracking = torch.is_grad_enabled()
+    return A.kept(("usable", tracking), layers, usable) if A.shared and A.device.type == "cpu" else None
+
+
+def as_array(y: Tensor, dtype: torch.dtype) -> np.ndarray:
+    return y.to(dtype).numpy(force=True)
+
+
+def noise_array(noise_var: Tensor | None) -> np.ndarray:
+    return np.empty(0) if noise_var is None else as_array(noise_var, torch.float64).flatten()
+
+
+def screened(kernel: Fused, y: np.ndarray, job: Job, easy_count: float = -1.0) -> dict[str, Any] | None:
+    """The answers to y (batch, snapshots, M) as `collect` takes them, with `final` for those that need no more work.
+
+    With an `easy_count`, that includes the verdict and the later stages of default `recover`.
+    """
+    from unfold.kernels import screen
+    from unfold.kernels.numba_tools import attempt
+    from unfold.kernels.threads import share
+
+    if (answers := kernel(y, job)) is None:
+        return None
+    (batch, _, N), real = answers.x_var.shape, answers.x_var.dtype
+    out = screen.Screened(np.empty(batch, bool), np.empty(batch, np.int64), *np.empty((2, batch), real))
+    sizes, in_parts = screen.Sizes(*kernel.sizes, easy_count), answers._replace(x=answers.x.view(real))
+
+    def work(first: int, last: int) -> None:
+        screen.screen(in_parts, kernel.column_scale, job.noise_var, sizes, np.empty(N, real), out, first, last)
+
+    if not attempt(lambda: share(work, batch, 16 * N), answers.x.size):
+        return None
+    nonzero = answers.nonzero if answers.nonzero.shape[1] else None
+    return {"x": answers.x, "x_var": answers.x_var, "nonzero": nonzero, **out._asdict()}

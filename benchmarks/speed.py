@@ -22,6 +22,7 @@ from timing import first_and_steady, sample, show
 
 import unfold
 from unfold.algebra import product
+from unfold.recovery import last_matrix
 
 HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
 
@@ -46,7 +47,7 @@ def shortest_network(problem, target, device):
 
 def recover_anew(A, y, *method, **options):
     """`recover` as on a matrix that it has not seen, so that the SVD counts."""
-    unfold.recovery.door._last_matrix = None
+    last_matrix.forget()
     return unfold.recover(A, y, *method, **options).x
 
 

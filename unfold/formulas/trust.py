@@ -40,7 +40,7 @@ def oracle_error(noise_var: Scalar, x_var: Entry, chance: Entry) -> Entry:
 
 
 def stake(x_share: Entry, chance: Entry) -> Entry:
-    """The share |m|^2 that an entry's doubt is about. The spread of the doubt is the root of the sum of their products."""
+    """The share |m|^2 that an entry's doubt is about. The doubt's spread is the root of their summed products."""
     return clamp_max(x_share / clamp_min(chance * chance, 1e-36), 2 * GROSS)
 
 
@@ -54,7 +54,7 @@ def crowded(count: Scalar, M: Scalar) -> Scalar:
 
 
 def noise_may_be_signal(doubt: Scalar, count: Scalar, M: Scalar, N: Scalar, rank: Scalar) -> Scalar:
-    """Beside a crowded support, unless A is tall, little doubt is too much. One as large as y leaves no check at all."""
+    """Beside a crowded support, unless A is tall, little doubt is too much. One as large as y leaves no check."""
     return ((M < 1.5 * N) & crowded(count, M) & (doubt > GROSS / 12)) | ((rank == N) & (count > 0.95 * M))
 
 

@@ -1,5 +1,6 @@
-"""Which of a kernel's answers are final: those that pass every test, and no gate of a later stage."""
+"""The tests and gates of `recover` on a kernel's answers. It leaves any that is out of the ordinary to torch."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from unfold.formulas import trust
 from unfold.kernels import tiles
 from unfold.kernels.floats import ZERO, on_floats
-from unfold.kernels.numba_tools import REORDERED, kernel, stage
+from unfold.kernels.numba_tools import REORDERED, attempt, kernel, stage
+from unfold.kernels.threads import share
 from unfold.kernels.tiles import ITERATIONS, NOISE_VAR, RESIDUAL, SETTLED, UNIT, WHOLE, Answers
 
 SAFE_SIZE = 1e12  # of an entry of x, and the inverse of the smallest: its square must be well within single precision
@@ -23,10 +25,26 @@ class Sizes(NamedTuple):
 class Screened(NamedTuple):
     """One value for each vector, in the user's units."""
 
-    final: np.ndarray
+    final: np.ndarray  # it has settled, passes the tests of every solver, and needs no peeling
+    in_doubt: np.ndarray
+    status: np.ndarray  # 1 if the verdict is "uncertain"
     iterations: np.ndarray
     noise_var: np.ndarray
     error: np.ndarray
+
+
+def fields(answers: Answers, column_scale: np.ndarray, given: np.ndarray, sizes: tuple) -> dict[str, Any] | None:
+    """The answers' arrays and those of `Screened`, by name. `sizes` are those of `Sizes`."""
+    (batch, _, N), real = answers.x_var.shape, answers.x_var.dtype
+    out = Screened(*[np.empty(batch, kind) for kind in (bool, bool, np.int64, np.int64, real, real)])
+    work = partial(screen, answers._replace(x=answers.x.view(real)), column_scale, given, Sizes(*sizes), out)
+    if not attempt(lambda: share(work, batch, 16 * N), answers.x.size):
+        return None
+    return out._asdict() | {
+        "x": answers.x,
+        "x_var": answers.x_var,
+        "nonzero": answers.nonzero if answers.nonzero.size else None,
+    }
 
 
 @kernel(foreign=(on_floats(trust), tiles), fastmath=REORDERED)
@@ -35,13 +53,13 @@ def screen(
     column_scale: np.ndarray,
     given: np.ndarray,
     sizes: Sizes,
-    x_energy: np.ndarray,
     out: Screened,
     first: int,
     last: int,
 ) -> None:
-    """`given` holds no noise variance, one, or one for each vector. `x_energy` is scratch of length N."""
-    (_, L, width), N, figures = answers.x.shape, len(x_energy), answers.figures
+    """`given` holds no noise variance, one, or one for each vector."""
+    (_, L, width), N, figures = answers.x.shape, answers.x_var.shape[2], answers.figures
+    x_energy = np.empty(N, answers.x.dtype)
     for v in range(first, last):
         unit, residual, whole, x_var = figures[UNIT, v], figures[RESIDUAL, v], figures[WHOLE, v], answers.x_var[v, 0]
         total, error = _energies(answers.x[v], x_energy), ZERO
@@ -54,11 +72,9 @@ def screen(
         if final and len(given):
             noise_var = given[min(v, len(given) - 1)] / unit / unit
             final = not trust.contradicts_noise(residual, whole, noise_var, sizes.M, L * width / N)
+        out.final[v], out.in_doubt[v], out.status[v] = final, False, 0
         if final and sizes.easy_count >= 0:
-            final = out.error[v] <= trust.MOST_ERROR and _beyond_doubt(
-                answers, v, x_energy, total, column_scale, sizes, len(given) > 0
-            )
-        out.final[v] = final
+            _judge(answers, v, x_energy, total, column_scale, sizes, len(given) > 0, out)
 
 
 @stage
@@ -79,7 +95,7 @@ def _energies(x: np.ndarray, x_energy: np.ndarray) -> Any:
 
 
 @stage
-def _beyond_doubt(
+def _judge(
     answers: Answers,
     v: int,
     x_energy: np.ndarray,
@@ -87,8 +103,8 @@ def _beyond_doubt(
     column_scale: np.ndarray,
     sizes: Sizes,
     noise_known: bool,
-) -> bool:
-    """Whether `verdict` finds no fault, and neither peeling nor the quiet start would try again."""
+    out: Screened,
+) -> None:
     x_var, chance, figures, real = answers.x_var[v, 0], answers.nonzero[v, 0], answers.figures, x_energy.dtype.type
     unit, noise_var, each = real(figures[UNIT, v]), real(figures[NOISE_VAR, v]), real(1 / total)
     count = doubt = spread = oracle = strong = own_total = ZERO
@@ -101,10 +117,10 @@ def _beyond_doubt(
         strong += x_energy[n] / scale if trust.is_strong(x_energy[n], x_var[n]) else ZERO
         own_total += x_energy[n] / scale
     M, N, rank, easy_count = sizes
-    if trust.has_room(count, easy_count, noise_var, M, N) and trust.may_hide_some(
-        strong / own_total, figures[RESIDUAL, v], N
-    ):
-        return False
-    if not noise_known and (doubt > trust.DOUBT or trust.noise_may_be_signal(doubt, count, M, N, rank)):
-        return False
-    return not trust.risky(doubt, np.sqrt(spread), oracle)
+    hiding = trust.may_hide_some(strong / own_total, figures[RESIDUAL, v], N)
+    out.final[v], out.in_doubt[v] = (
+        not (hiding and trust.has_room(count, easy_count, noise_var, M, N)),
+        doubt > trust.DOUBT,
+    )
+    uncertain = out.error[v] > trust.MOST_ERROR or trust.risky(doubt, np.sqrt(spread), oracle)
+    out.status[v] = uncertain or (not noise_known and trust.noise_may_be_signal(doubt, count, M, N, rank))

@@ -42,7 +42,7 @@ def padded(array: Tensor, axes: int = 1) -> np.ndarray:
 
 
 def real_form(A: Tensor, interleaved: bool = False) -> np.ndarray:
-    """W such that x W is A x, for A (M, N). An `interleaved` x is as users give it: not padded, and each entry whole."""
+    """W such that x W is A x, for A (M, N). An `interleaved` x is the user's: unpadded, each entry whole."""
     blocks = [[A.real, A.imag], [-A.imag, A.real]] if A.is_complex() else [[A]]
     W = torch.stack([torch.stack([block.T for block in row], 1) for row in blocks])  # (parts, N, parts, M)
     W = W.transpose(0, 1) if interleaved else torch.nn.functional.pad(W, (0, 0, 0, 0, 0, -A.shape[1] % PADDING))
@@ -68,7 +68,7 @@ def run(
     (batch, L, _), real = y.shape, y.real.dtype
     x, x_var, nonzero = np.empty((batch, L, N), y.dtype), *(np.empty((batch, count, N), real) for count in copies)
     y, answers = (
-        np.require(y, requirements="CAW").view(real),
+        (y if y.flags.carray else y.copy()).view(real),
         Answers(x.view(real), x_var, nonzero, np.empty((6, batch))),
     )
     work, at_once = partial(solve, y, answers), max(1, AT_ONCE // (L * N))

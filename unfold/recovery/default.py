@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from unfold.layers.base import Fused, Job
+from unfold.layers.base import Job
 from unfold.layers.vamp_sbl import VampSbl
+from unfold.machine.arithmetic import plain_arithmetic
 from unfold.measurement import Measurement
 from unfold.operators.base import Operator, once
 from unfold.recovery.columns import has_weak_columns, judge_weak_columns
-from unfold.recovery.fast_layers import fast_layers, quiet_layers, shipped_kernel
+from unfold.recovery.fast_layers import QUIET_LAYERS, fast_layers, quiet_layers, shipped_kernel
 from unfold.recovery.peeling import peeled
 from unfold.recovery.search import search
 from unfold.recovery.self_test import easy_count, overconfidence
@@ -51,20 +52,32 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
 
 
 def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
-    """The fast layers' kernel on the user's y. Most vectors pass no gate, and so never meet `solve`."""
-    if (route := _short_route(A)) is None:
+    """The fast layers' kernel on the user's y. Most answers are final after that, and never meet `solve`.
+
+    So is one in doubt if the quiet start leaves it in doubt, as it does wherever the noise is real.
+    """
+    if (easy := _easy_count(A)) is None:
         return None
-    kernel, easy = route
-    return screened(kernel, y, Job(VampSbl.max_iterations, False, y.shape[1], noise_var), easy)
+
+    def run(y: np.ndarray, quiet: int) -> dict[str, Any] | None:
+        kernel = shipped_kernel(A, quiet, False)
+        return kernel and screened(kernel, y, Job(quiet + VampSbl.max_iterations, False, y.shape[1], noise_var), easy)
+
+    fields = run(y, 0)
+    if fields is not None and not len(noise_var) and np.count_nonzero(doubtful := fields["in_doubt"]):
+        second = run(y[doubtful], QUIET_LAYERS)
+        fields["final"][doubtful] &= second is not None and second["in_doubt"]
+    return fields
 
 
 @once
-def _short_route(A: Operator) -> tuple[Fused, float] | None:
+@plain_arithmetic()
+def _easy_count(A: Operator) -> float | None:
+    """None unless the fast layers come first, and nothing need be done about weak columns."""
     if min(A.M, A.N) <= FEW or overconfidence(A) > MISLED:
         return None
     Phi = A.normalised(True).rotation(False).Phi
-    kernel = None if has_weak_columns(Phi) else shipped_kernel(A, 0, False)
-    return kernel and (kernel, float(easy_count(Phi)))
+    return None if has_weak_columns(Phi) else float(easy_count(Phi))
 
 
 def search_alone(measurement: Measurement, iterations: int | None = None) -> Solution:

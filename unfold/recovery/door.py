@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unfold.algebra import rows_of
 from unfold.errors import require, require_choice
-from unfold.inputs import as_batch, as_tensor, require_finite, same_values, working_dtype
+from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Job, Layer
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.devices import pick_device
@@ -18,8 +18,8 @@ from unfold.machine.memory import chunk_size, require_memory
 from unfold.measurement import Measurement
 from unfold.methods import METHODS, solver
 from unfold.network.network import Network
-from unfold.operators.base import Matrix, Operator, lasting
-from unfold.recovery import default
+from unfold.operators.base import Operator
+from unfold.recovery import default, last_matrix
 from unfold.recovery.intercept import intercept_of, without_constant
 from unfold.solving.driver import iterate
 from unfold.solving.result import Result, collect
@@ -28,12 +28,8 @@ from unfold.solving.solution import Solution, in_user_units
 
 NAMES = *METHODS, "search"
 ANY_LAYER = Layer()
-REMEMBERED_ENTRIES = 2**24  # the last matrix is kept, with its SVD, if it is no larger
-_last_matrix: tuple[Tensor, tuple, Operator] | None = None  # as it was given, how it was wanted, and what came of it
 
 
-@torch.no_grad()
-@plain_arithmetic()
 def recover(
     A: Any,
     y: Any,
@@ -56,7 +52,25 @@ def recover(
     default needs no tuning. `iterations` runs exactly so many; without it each vector stops by its own rule. The work
     is done on `device`, by default y's, and the result is on y's device and in its precision.
     """
-    given_y, A, y = y, as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
+    plain = method is None and iterations is None and intercept is False and device is None and not options
+    result = last_matrix.again(A, y, noise_var, joint) if plain else None
+    return (result or _checked(A, y, method, iterations, noise_var, joint, intercept, device, options)).like(y)
+
+
+@torch.no_grad()
+@plain_arithmetic()
+def _checked(
+    A: Any,
+    y: Any,
+    method: str | Network | Layer | None,
+    iterations: int | None,
+    noise_var: Any,
+    joint: bool,
+    intercept: bool,
+    device: str | torch.device | None,
+    options: dict[str, Any],
+) -> Result:
+    A, y = as_tensor(A, "A").detach(), as_tensor(y, "y").detach()
     require(A.dim() >= 2 and min(A.shape[-2:]) > 0, f"A must be (M, N) or (..., M, N), but it is {tuple(A.shape)}")
     (M, N), lead = A.shape[-2:], y.shape[: -1 - joint]
     batch = as_batch(y, M, joint)
@@ -85,7 +99,7 @@ def recover(
         noise = noise.to(device, torch.float64).reshape(-1, 1, 1)
 
     if which is None:
-        shared = _remembered(A.reshape(1, M, N), intercept, device, dtype)
+        shared = last_matrix.operator_for(A.reshape(1, M, N), intercept, device, dtype)
     else:
         require_finite(matrices := A.reshape(-1, M, N), "A")
 
@@ -93,7 +107,7 @@ def recover(
         return without_constant(batch[rows]) if intercept else batch[rows]
 
     def solve_rows(rows: Tensor | slice) -> Solution:
-        operator = shared if which is None else _seen(_take(matrices, which, rows), intercept, device, dtype)
+        operator = shared if which is None else last_matrix.seen(_take(matrices, which, rows), intercept, device, dtype)
         return solve(Measurement(seen_y(rows).to(device, dtype), operator, rows_of(noise, rows)))
 
     def at_once() -> dict[str, Any] | None:
@@ -105,7 +119,7 @@ def recover(
     if intercept:
         constant = intercept_of(A, y, torch.as_tensor(result.x), joint)
         result = result._replace(intercept=constant.numpy() if y.is_cpu else constant)
-    return result.like(given_y)
+    return result
 
 
 class Plan(NamedTuple):
@@ -173,22 +187,3 @@ def _per_vector(values: Tensor, lead: torch.Size, what: str) -> Tensor:
 
 def _take(matrices: Tensor, which: Tensor, rows: Tensor | slice) -> Tensor:
     return matrices[rows] if len(which) == len(matrices) else matrices[which[rows].to(matrices.device)]
-
-
-def _seen(A: Tensor, intercept: bool, device: torch.device, dtype: torch.dtype) -> Operator:
-    return Matrix((without_constant(A.mT).mT if intercept else A).to(device, dtype).contiguous())
-
-
-def _remembered(A: Tensor, intercept: bool, device: torch.device, dtype: torch.dtype) -> Operator:
-    """The last call's operator if this matrix equals that one, so that no check and no SVD is repeated."""
-    global _last_matrix
-    last, wanted = _last_matrix, (A.dtype, A.device, intercept, device, dtype)
-    if last is not None and last[1] == wanted and same_values(last[0], A):
-        return last[2]
-    require_finite(A, "A")
-    with lasting():
-        A = A.clone() if (small := A.numel() <= REMEMBERED_ENTRIES) else A
-        operator = _seen(A, intercept, device, dtype)
-    require(operator.dense().any(), "every column of A is constant" if intercept else "A is all zeros")
-    _last_matrix = (A, wanted, operator) if small else last
-    return operator

@@ -6,6 +6,7 @@ import torch
 
 from unfold.layers.base import Fused, Job
 from unfold.layers.vamp_sbl import VampSbl
+from unfold.machine.arithmetic import plain_arithmetic
 from unfold.measurement import Measurement
 from unfold.network.checkpoint import load
 from unfold.operators.base import Operator, once
@@ -28,7 +29,8 @@ def _shipped(device: torch.device, quiet: int) -> VampSbl:
 @once
 def shipped_kernel(A: Operator, quiet: int, whitened: bool) -> Fused | None:
     layer = _shipped(A.device, quiet)
-    return layer.fused([layer], A, whitened) if A.shared and A.device.type == "cpu" else None
+    with plain_arithmetic():
+        return layer.fused([layer], A, whitened) if A.shared and A.device.type == "cpu" else None
 
 
 def fast_layers(measurement: Measurement, iterations: int | None = None) -> Solution:

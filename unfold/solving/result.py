@@ -13,6 +13,7 @@ from unfold.solving.solution import Solution, Status
 
 STATUS_NAMES = np.array([status.name.lower() for status in Status])
 LIKE_X = "x", "x_var", "nonzero"
+FIELDS = *LIKE_X, "noise_var", "error", "iterations", "status"
 
 
 class Result(NamedTuple):
@@ -55,35 +56,30 @@ def collect(
     lead, snapshots = y.shape[: -1 - joint], y.shape[-2] if joint else 1
     count = math.prod(lead)
     require_memory(3 * count * snapshots * N * dtype.itemsize, f"the result for {count} vectors", y.device)
-    fields = shortcut() if count else None
-    if fields is None:
+    if (fields := shortcut() if count else None) is None:
         fields = _empty_fields(count, snapshots, N, dtype, y.device)
         _fill(fields, solve, [slice(first, first + size) for first in range(0, count, size)])
         fields = {name: field if field is None or y.is_cuda else field.numpy() for name, field in fields.items()}
-    else:
-        final, fields["status"] = fields.pop("final"), np.zeros(count, np.int64)
-        if not final.all():
-            shared = {name: None if field is None else torch.from_numpy(field) for name, field in fields.items()}
-            _fill(shared, solve, torch.from_numpy(~final).nonzero().flatten().split(size))
+    elif not fields["final"].all():
+        shared = {name: torch.from_numpy(fields[name]) for name in FIELDS if fields[name] is not None}
+        _fill(shared, solve, torch.from_numpy(~fields["final"]).nonzero().flatten().split(size))
+    return shaped(fields, y.shape[:-1], lead)
 
-    shape, status = (*y.shape[:-1], N), fields.pop("status").reshape(lead)
-    for name, field in fields.items():
-        fields[name] = None if field is None else field.reshape(shape if name in LIKE_X else lead)
-    names = STATUS_NAMES[status.cpu().numpy() if y.is_cuda else status, ...]
-    return Result(
-        **fields,
-        ok=status == Status.OK if y.is_cuda else np.asarray(status == 0),
-        status=names,
-        coefficients=fields["x"],
-    )
+
+def shaped(fields: dict[str, Any], rows: tuple[int, ...], lead: tuple[int, ...]) -> Result:
+    """From `FIELDS` with one leading axis. x takes the leading axes `rows`, and what each vector has once `lead`."""
+    shapes = [(*rows, fields["x"].shape[-1])] * 3 + [lead] * 4
+    x, x_var, nonzero, noise_var, error, iterations, status = [
+        None if fields[name] is None else fields[name].reshape(shape) for name, shape in zip(FIELDS, shapes)
+    ]
+    names = STATUS_NAMES[status.cpu().numpy() if isinstance(status, Tensor) else status, ...]
+    return Result(x, x_var, noise_var, iterations, (fields["status"] == 0).reshape(lead), names, error, nonzero, x)
 
 
 def _empty_fields(count: int, snapshots: int, N: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    real, whole = dtype.to_real(), torch.long
-    kinds = {"x": dtype, "x_var": real, "nonzero": real, "noise_var": real, "error": real}
     return {
         name: torch.empty((count, snapshots, N) if name in LIKE_X else count, dtype=kind, device=device)
-        for name, kind in (kinds | {"iterations": whole, "status": whole}).items()
+        for name, kind in zip(FIELDS, [dtype] + [dtype.to_real()] * 4 + [torch.long] * 2)
     }
 
 

@@ -1,6 +1,8 @@
 """The short way through a CPU kernel: from the user's y straight to the fields of the result."""
 
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -41,20 +43,12 @@ def screened(kernel: Fused, y: np.ndarray, job: Job, easy_count: float = -1.0) -
 
     With an `easy_count`, that includes the verdict and the later stages of default `recover`.
     """
-    from unfold.kernels import screen
-    from unfold.kernels.numba_tools import attempt
-    from unfold.kernels.threads import share
-
     if (answers := kernel(y, job)) is None:
         return None
-    (batch, _, N), real = answers.x_var.shape, answers.x_var.dtype
-    out = screen.Screened(np.empty(batch, bool), np.empty(batch, np.int64), *np.empty((2, batch), real))
-    sizes, in_parts = screen.Sizes(*kernel.sizes, easy_count), answers._replace(x=answers.x.view(real))
+    return _screen().fields(answers, kernel.column_scale, job.noise_var, (*kernel.sizes, easy_count))
 
-    def work(first: int, last: int) -> None:
-        screen.screen(in_parts, kernel.column_scale, job.noise_var, sizes, np.empty(N, real), out, first, last)
 
-    if not attempt(lambda: share(work, batch, 16 * N), answers.x.size):
-        return None
-    nonzero = answers.nonzero if answers.nonzero.shape[1] else None
-    return {"x": answers.x, "x_var": answers.x_var, "nonzero": nonzero, **out._asdict()}
+@cache
+def _screen() -> Any:
+    """Only those who have a kernel wait for Numba's import."""
+    return import_module("unfold.kernels.screen")

@@ -11,6 +11,7 @@ from unfold.formulas.power_law import PowerLawGains
 from unfold.formulas.vamp_sbl import VampSblGains
 from unfold.kernels import tiles
 from unfold.kernels import vamp_sbl as kernel
+from unfold.kernels.vamp_sbl_steps import VECTOR
 from unfold.layers.base import Job
 from unfold.layers.parts.rotated import constant_features
 from unfold.operators.base import Operator, once
@@ -31,7 +32,7 @@ class FusedVampSbl:
         Phi, L, first = self.Phi, y.shape[1], self.first
         constants = _constants(Phi, L * (1 + Phi.dtype.is_complex), len(job.noise_var) > 0)
         task = kernel.Task(job.limit, job.exact, first.quiet, float(first.tolerance), job.noise_var, constants)
-        record, places = kernel.VECTOR[constants.dtype], tiles.places(self.arrays.Phi, L)
+        record, places = VECTOR[constants.dtype], tiles.places(self.arrays.Phi, L)
 
         def solve(y: np.ndarray, answers: tiles.Answers, start: int, end: int) -> None:
             vectors = np.empty(min(places, end - start), record)

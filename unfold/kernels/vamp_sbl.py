@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 from unfold.formulas import vamp_sbl as formulas
@@ -10,7 +11,7 @@ from unfold.kernels import vamp_sbl_steps as steps
 from unfold.kernels.floats import ONE, ZERO
 from unfold.kernels.numba_tools import REORDERED, kernel, stage
 from unfold.kernels.tiles import ITERATIONS, NOISE_VAR, RESIDUAL, SETTLED, UNIT, WHOLE, Answers
-from unfold.kernels.vamp_sbl_steps import BACK, FEATURES, FIT, GAINS, MOVE, PUSH, E, P, R, Rotated, Task, X, Y
+from unfold.kernels.vamp_sbl_steps import FEATURES, FIT, GAINS, MOVE, PUSH, P, R, Rotated, Task, X, Y
 
 
 class Weights(NamedTuple):
@@ -36,39 +37,53 @@ def solve(
     """`vectors` has a record of `steps.VECTOR` for each place in the tile."""
     T, L, N = len(vectors), y.shape[1], A.columns.shape[1]
     D, hidden = L * len(A.Phi) // N, weights.inner.shape[2]
-    long, short = tiles.zeros((5, T, D, N), y), tiles.zeros((4, T, D, A.rows.shape[1]), y)
-    long_rows, short_rows = long.reshape(5, T * L, -1), short.reshape(4, T * L, -1)
+    long, short = tiles.zeros((4, T, D, N), y), tiles.zeros((3, T, D, A.rows.shape[1]), y)
+    long_rows, short_rows = long.reshape(4, T * L, -1), short.reshape(3, T * L, -1)
     features, units = tiles.zeros((1, 1, T, FEATURES), y)[0, 0], tiles.zeros((1, 1, T, hidden), y)[0, 0]
-    gains, scratch = tiles.zeros((1, 1, T, GAINS), y)[0, 0], tiles.zeros((1, 3, T, N), y)[0]
-    waiting = _rotated(A, y[first:last], answers.figures[UNIT, first:last])
+    gains, scratch = tiles.zeros((1, T + 1, 1, GAINS), y), tiles.zeros((1, 3, T, N), y)[0]
+    gain_rows, waiting = gains.reshape(T + 1, GAINS), _rotated(A, y[first:last], answers.figures[UNIT, first:last])
 
     used, upcoming = 0, first
-    while used or upcoming < last:
+    while True:
         for t in range(T):
             if (t >= used or vectors[t].done) and upcoming < last:
                 _start(A, task, waiting[upcoming - first], upcoming, answers, vectors[t], long, short, t)
+                if upcoming == first or len(task.noise_var):  # or else all start with the same gains
+                    _control(A, weights, task, vectors[t : t + 1], features, units, gain_rows[T:])
+                _copy(gains, t, T)
                 used, upcoming = max(used, t + 1), upcoming + 1
-        used = _close_gaps(vectors, long, short, used)
+        used = _close_gaps(vectors, (long, short, gains), used)
         if not used:
-            break
-        layer, rows = min(int(vectors[0].age), len(weights.theta) - 1), used * L  # distinct layers keep in step
-        if hidden:
-            steps.fill_features(A, task, vectors[:used], features)
-            steps.squash(np.dot(features[:used], weights.inner[layer], units[:used]))
-            np.dot(units[:used], weights.outer[layer], gains[:used])
-        steps.fill_gains(weights.starts[layer], weights.theta[layer], gains[:used], hidden > 0)
-        steps.linear_stage(A, gains, len(task.noise_var) > 0, vectors[:used], short)
+            return
+        tile, rows = vectors[:used], used * L
+        steps.linear_stage(A, gain_rows, len(task.noise_var) > 0, tile, short)
         if len(A.adjoint) and rows > 1:
-            np.dot(short_rows[PUSH, :rows], A.adjoint, long_rows[BACK, :rows])
+            np.dot(short_rows[PUSH, :rows], A.adjoint, long_rows[R, :rows])
         else:
-            np.dot(short_rows[PUSH, :rows], A.Phi.T, long_rows[BACK, :rows])
-        steps.denoise(A, gains, L, vectors[:used], long, scratch)
-        _finish(A, task, hidden > 0, vectors[:used], long, scratch, answers)
-        if vectors[0].age < task.limit or not task.exact or answers.x_var.shape[1]:
-            np.dot(long_rows[X, :rows], A.Phi, short_rows[FIT, :rows])
+            np.dot(short_rows[PUSH, :rows], A.Phi.T, long_rows[R, :rows])
+        steps.denoise(A, gain_rows, L, tile, long, scratch)
+        _finish(A, task, hidden > 0, tile, long, scratch, answers)
+        if task.exact and tile[0].done and not answers.x_var.shape[1]:
+            continue
+        _control(A, weights, task, tile, features, units, gain_rows)
+        steps.crossover(gain_rows, L, tile, long)
+        np.dot(long_rows[P, :rows], A.Phi, short_rows[FIT, :rows])
         for t in range(used):
-            if vectors[t].done:
-                _record_residual(A, short[Y, t], short[FIT, t], L, answers.figures, vectors[t].index)
+            if tile[t].done:
+                _record_residual(A, short[Y, t], short[FIT, t], L, answers.figures, tile[t].index)
+
+
+@numba.njit(error_model="numpy")
+def _control(
+    A: Rotated, weights: Weights, task: Task, tile: np.ndarray, features: Any, units: Any, gains: np.ndarray
+) -> None:
+    """The gains for the next iteration. Layers that differ keep their vectors in step."""
+    layer, count, controlled = min(int(tile[0].age), len(weights.theta) - 1), len(tile), units.shape[1] > 0
+    if controlled:
+        steps.fill_features(A, task, tile, features)
+        steps.squash(np.dot(features[:count], weights.inner[layer], units[:count]))
+        np.dot(units[:count], weights.outer[layer], gains[:count])
+    steps.fill_gains(weights.starts[layer], weights.theta[layer], gains[:count], controlled)
 
 
 @kernel(foreign=(tiles,), fastmath=REORDERED)
@@ -111,32 +126,37 @@ def _start(
     shrink = A.sizes.dtype.type(1 / size)
     for d in range(len(y)):
         for m in range(y.shape[1]):
-            short[Y, t, d, m] = short[E, t, d, m] = y[d, m] * shrink
+            short[Y, t, d, m], short[FIT, t, d, m] = y[d, m] * shrink, 0
         for n in range(long.shape[3]):
-            long[X, t, d, n] = long[R, t, d, n] = long[P, t, d, n] = long[MOVE, t, d, n] = 0
-    noise_var = formulas.START_NOISE * A.sizes[2]
+            long[X, t, d, n] = long[P, t, d, n] = long[MOVE, t, d, n] = 0
+    noise_var = (formulas.QUIET_NOISE if task.quiet else formulas.START_NOISE) * A.sizes[2]
     if len(task.noise_var):
         noise_var = task.noise_var[min(index, len(task.noise_var) - 1)] / figures[UNIT, index] / figures[UNIT, index]
     v.index, v.done, v.unit, v.noise_var = index, 0, figures[UNIT, index], formulas.bounded(noise_var)
     v.r_var = v.error_var = v.p_var = v.noise_misfit = v.prior_misfit = 1
     v.divergence = v.activity = formulas.START_ACTIVITY
-    v.pace = v.turn = v.age = v.step = v.stretch = 0
+    v.pace = v.turn = v.age = v.rate = 0
 
 
 @stage
-def _close_gaps(vectors: np.ndarray, long: np.ndarray, short: np.ndarray, used: int) -> int:
+def _close_gaps(vectors: np.ndarray, arrays: tuple, used: int) -> int:
     """Move the last vectors into the places of finished ones. Returns how many are left."""
     for t in range(used - 1, -1, -1):
         if vectors[t].done:
             used -= 1
             if t < used:
                 vectors[t] = vectors[used]
-                for arrays in (long, short):
-                    for field in range(len(arrays)):
-                        for d in range(arrays.shape[2]):
-                            for n in range(arrays.shape[3]):
-                                arrays[field, t, d, n] = arrays[field, used, d, n]
+                for array in arrays:
+                    _copy(array, t, used)
     return used
+
+
+@stage
+def _copy(array: np.ndarray, target: int, source: int) -> None:
+    for field in range(len(array)):
+        for d in range(array.shape[2]):
+            for n in range(array.shape[3]):
+                array[field, target, d, n] = array[field, source, d, n]
 
 
 @stage
@@ -149,7 +169,7 @@ def _finish(
     scratch: np.ndarray,
     answers: Answers,
 ) -> None:
-    """Write out the vectors that are done."""
+    """Write out the vectors that are done. Their x replaces p, so that the next product gives its residual."""
     for t, v in enumerate(vectors):
         rate = v.rate if has_trend else np.float32(formulas.SLOWEST_RATE)
         settled = v.age > task.quiet and formulas.has_settled(v.change, rate, v, np.float32(task.tolerance))
@@ -159,6 +179,9 @@ def _finish(
             figures[SETTLED, v.index] = settled or task.exact
             tiles.write_x(long[X, t], v.unit, A.columns[1], answers.x[v.index])
             _write_posterior(A, v, long.shape[2], scratch, t, answers.x_var[v.index], answers.nonzero[v.index])
+            for d in range(long.shape[2]):
+                for n in range(long.shape[3]):
+                    long[P, t, d, n] = long[X, t, d, n]
 
 
 @stage

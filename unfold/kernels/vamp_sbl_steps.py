@@ -1,8 +1,4 @@
-"""The steps of a `VampSbl` iteration, each as a loop over a tile of vectors.
-
-The residual y - Phi p follows p by the same linear step, from y - Phi r and y - Phi x. The first of those is known, as
-Phi's rows are orthogonal. So the product in each iteration is Phi x, which also gives the answer's residual.
-"""
+"""The steps of a `VampSbl` iteration. Each is a loop over a tile, so that the processor overlaps several vectors."""
 
 from typing import Any, NamedTuple
 
@@ -19,14 +15,14 @@ from unfold.kernels.numba_tools import stage
 
 FORMULAS = on_floats(gain_formulas), on_floats(power_law), on_floats(formulas)
 GAINS, FEATURES, CHANGING_FEATURES = 16, 16, 10  # padded; the last feature is 1, for the bias
-_FIELDS = ["unit", "age", "step", "stretch", "lift", "p_var", "noise_var", "error_var", "r_var", "divergence", "change"]
+_FIELDS = ["unit", "age", "lift", "p_var", "noise_var", "error_var", "r_var", "divergence", "change"]
 _FIELDS += ["pace", "turn", "rate", "noise_misfit", "prior_misfit", "activity"]
 VECTOR = {  # the scalars of one vector, in each precision
     np.dtype(real): np.dtype([("index", "i8"), ("done", "i8"), *((name, real) for name in _FIELDS)], align=True)
     for real in ("f4", "f8")
 }
-X, R, P, MOVE, BACK = range(5)  # a tile's arrays of length N; BACK is r - p
-Y, E, PUSH, FIT = range(4)  # and of length M: y, y - Phi p, what Phi^H takes to BACK, and Phi x
+X, R, P, MOVE = range(4)  # a tile's arrays of length N
+Y, FIT, PUSH = range(3)  # and of length M: y, Phi p, and what Phi^H takes to (r - p) / lift
 
 
 class Rotated(NamedTuple):
@@ -88,18 +84,30 @@ def fill_gains(starts: np.ndarray, theta: np.ndarray, offsets: np.ndarray, contr
 
 
 @stage
-def linear_stage(A: Rotated, gains: np.ndarray, noise_known: bool, vectors: np.ndarray, short: np.ndarray) -> None:
-    """The crossover's scalars, the residual of the new p, the variances that it asks for, and the LMMSE step.
+def crossover(gains: np.ndarray, L: int, vectors: np.ndarray, long: np.ndarray) -> None:
+    """The new p and its variance, and the trend."""
+    each = gains.dtype.type(1 / L)
+    for t, v in enumerate(vectors):
+        if v.done:
+            continue
+        step, stretch, v.p_var = formulas.crossover(_own(gains[t]), v.divergence, v.r_var, v.p_var)
+        pace = inner = ZERO
+        for d in range(long.shape[2]):
+            x, r, p, last = long[X, t, d], long[R, t, d], long[P, t, d], long[MOVE, t, d]
+            for n in range(len(x)):
+                move = formulas.move_of(p[n], r[n], x[n], stretch)
+                pace, inner, p[n], last[n] = pace + move * move, inner + move * last[n], p[n] + step * move, move
+        pace = np.sqrt(each * pace)
+        v.turn, v.rate, v.pace = formulas.cosine(each * inner, pace, v.pace), formulas.rate_of(pace, v.pace), pace
 
-    Each is a loop of its own, so that the processor works on several vectors at once.
-    """
+
+@stage
+def linear_stage(A: Rotated, gains: np.ndarray, noise_known: bool, vectors: np.ndarray, short: np.ndarray) -> None:
+    """The variances that the residual asks for, and the LMMSE step up to its product."""
     squares, in_rank = A.rows[0], A.rows[2]
     for t, v in enumerate(vectors):
         if v.age > 0:
-            v.step, v.stretch, v.p_var = formulas.crossover(_own(gains[t]), v.divergence, v.r_var, v.p_var)
-    for t, v in enumerate(vectors):
-        if v.age > 0:
-            _follow_residual(A, v, short, t)
+            v.noise_misfit, v.prior_misfit = _misfits(A, v.p_var, v.noise_var, short[Y, t], short[FIT, t])
     for t, v in enumerate(vectors):
         if v.age > 0:
             v.p_var = formulas.refitted(v.p_var, v.prior_misfit, _own(gains[t]).prior_rate)
@@ -108,67 +116,46 @@ def linear_stage(A: Rotated, gains: np.ndarray, noise_known: bool, vectors: np.n
     for t, v in enumerate(vectors):
         ridge, passed, spread = v.noise_var / v.p_var, ZERO, ZERO
         for d in range(short.shape[2]):
-            e, push, passed, spread = short[E, t, d], short[PUSH, t, d], ZERO, ZERO
-            for m in range(len(e)):
+            y, fit, push, passed, spread = short[Y, t, d], short[FIT, t, d], short[PUSH, t, d], ZERO, ZERO
+            for m in range(len(y)):
                 share = in_rank[m] / (squares[m] + ridge)
-                push[m], passed, spread = share * e[m], passed + share * squares[m], spread + share
+                push[m], passed, spread = share * (y[m] - fit[m]), passed + share * squares[m], spread + share
         v.lift, v.error_var = formulas.lmmse_scalars(v.p_var, v.noise_var, passed, spread, A.sizes[0], A.sizes[1])
         v.r_var = formulas.tempered(_own(gains[t]), v.error_var)
 
 
 @inline
-def _follow_residual(A: Rotated, v: Any, short: np.ndarray, t: int) -> None:
+def _misfits(A: Rotated, p_var: Any, noise_var: Any, y: np.ndarray, fit: np.ndarray) -> tuple[Any, Any]:
     squares, measurements, parts = A.rows[0], A.rows[1], A.sizes[3]
-    step, stretch, lift, p_var, noise_var = v.step, v.stretch, v.lift, v.p_var, v.noise_var
     noise_seen = noise_expected = prior_seen = prior_expected = ZERO
-    for d in range(short.shape[2]):
-        y, e, push, fit = short[Y, t, d], short[E, t, d], short[PUSH, t, d], short[FIT, t, d]
-        for m in range(len(e)):
-            residual = e[m] + step * formulas.move_of(e[m], e[m] - lift * squares[m] * push[m], y[m] - fit[m], stretch)
+    for d in range(len(y)):
+        for m in range(len(squares)):
             precision = ONE / (noise_var + p_var * squares[m])
-            e[m], seen = residual, (precision * residual) * (precision * residual)
+            seen = (precision * (y[d, m] - fit[d, m])) * (precision * (y[d, m] - fit[d, m]))
             noise_seen += measurements[m] * seen
             noise_expected += measurements[m] * precision
             prior_seen += squares[m] * seen
             prior_expected += squares[m] * precision
-    v.noise_misfit = formulas.misfit(parts * noise_seen, noise_expected)
-    v.prior_misfit = formulas.misfit(parts * prior_seen, prior_expected)
+    return formulas.misfit(parts * noise_seen, noise_expected), formulas.misfit(parts * prior_seen, prior_expected)
 
 
 @stage
 def denoise(A: Rotated, gains: np.ndarray, L: int, vectors: np.ndarray, long: np.ndarray, scratch: np.ndarray) -> None:
-    """The new p, r and x."""
-    (D, width), N, each = long.shape[2:], A.sizes[0], A.sizes.dtype.type(1 / L)
+    """r from the product, and the new x. `scratch` keeps each vector's |r|^2, gains and slopes."""
+    D, N, each = long.shape[2], A.sizes[0], gains.dtype.type(1 / L)
     for t, v in enumerate(vectors):
         law = power_law.law_of(_law(gains[t]), v.r_var, np.float32(D))
-        r_energy, gain, slope, step, stretch, lift = (
-            scratch[0, t],
-            scratch[1, t],
-            scratch[2, t],
-            v.step,
-            v.stretch,
-            v.lift,
-        )
-        pace = inner = change = ZERO
+        r_energy, gain, slope, lift, change = scratch[0, t], scratch[1, t], scratch[2, t], v.lift, ZERO
         for d in range(D):
-            x, r, p, last, back = long[X, t, d], long[R, t, d], long[P, t, d], long[MOVE, t, d], long[BACK, t, d]
-            for n in range(width):
-                move = formulas.move_of(p[n], r[n], x[n], stretch)
-                pace, inner, new_p = pace + move * move, inner + move * last[n], p[n] + step * move
-                new_r = new_p + lift * back[n]
-                p[n], r[n], last[n], r_energy[n] = (
-                    new_p,
-                    new_r,
-                    move,
-                    each * new_r * new_r + (r_energy[n] if d else ZERO),
-                )
+            r, p = long[R, t, d], long[P, t, d]
+            for n in range(len(r)):
+                r[n] = new_r = p[n] + lift * r[n]
+                r_energy[n] = each * new_r * new_r + (r_energy[n] if d else ZERO)
         gains_sum, slopes = m_step.shrink(law, None, r_energy, A.columns[0], gain, slope)
         for d in range(D):
             x, r = long[X, t, d], long[R, t, d]
-            for n in range(width):
+            for n in range(len(x)):
                 new_x = gain[n] * r[n]
                 change, x[n] = change + (new_x - x[n]) * (new_x - x[n]), new_x
-        pace = np.sqrt(each * pace)
-        v.turn, v.rate, v.pace = formulas.cosine(each * inner, pace, v.pace), formulas.rate_of(pace, v.pace), pace
         v.activity, v.divergence, v.change = gains_sum / N, formulas.divergence_of(slopes / N), each * change / N
         v.age += 1

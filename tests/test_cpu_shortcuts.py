@@ -15,6 +15,19 @@ def test_large_products_match_torchs_own(dtype):
     torch.testing.assert_close(product(A.mH, x), x @ A[0].conj(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_large_products_have_the_derivatives_of_torchs_own(dtype):
+    generator = torch.Generator().manual_seed(0)
+    A, x = (torch.randn(shape, dtype=dtype, generator=generator) / 10 for shape in ((1, 70, 130), (300, 2, 130)))
+
+    def derivatives(multiply):
+        gradients = torch.func.grad(lambda A, x: multiply(A, x).abs().square().sum(), (0, 1))
+        return torch.func.jvp(gradients, (A, x), (A.flip(1), x.flip(0)))
+
+    torch.testing.assert_close(derivatives(product), derivatives(lambda A, x: x @ A.mT), atol=1e-4, rtol=0)
+    assert onednn.suits(A.requires_grad_(), x) == onednn.AVAILABLE
+
+
 @pytest.mark.skipif(not onednn.AVAILABLE, reason="this torch has no oneDNN")
 def test_onednn_is_never_given_a_matrix_with_gaps(monkeypatch):
     given, original = [], torch.ops.unfold.product

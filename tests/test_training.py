@@ -6,7 +6,9 @@ from support import QUICK, small_problem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import unfold
+from unfold.layers import slots
 from unfold.models import MODELS
+from unfold.operators.base import Matrix
 from unfold.training import loop
 
 
@@ -63,6 +65,40 @@ def test_hard_settings_train_without_nan(model, changes, device):
     problem = unfold.Problem(**{"m": 24, "n": 40} | changes)
     network = unfold.train(model, problem, layers=4, device=device, **QUICK | {"steps": 20, "validate_every": 10})
     assert nmse_db(network, problem) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "options"),
+    [
+        ("lamp_sbl", {}, {}),
+        ("lamp_sbl", {"complex": True, "m": 24}, {"tied_matrices": True}),
+        ("lamp_sbl", {}, {"learn_B": False}),
+        ("lista", {}, {}),
+        ("vampire", {}, {}),
+    ],
+)
+def test_the_algebra_for_large_matrices_trains_the_same_weights(model, changes, options, monkeypatch):
+    problem, settings = small_problem(**changes), QUICK | options | {"layers": 3, "lr": 0.01}
+    plain = unfold.train(model, problem, **settings)
+    monkeypatch.setattr(slots, "_is_large", lambda M, N: True)
+    large = unfold.train(model, problem, **settings)
+    torch.testing.assert_close(large.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_large_matrix_is_formed_once_while_frozen_and_never_while_its_ridge_trains(monkeypatch):
+    monkeypatch.setattr(slots, "_is_large", lambda M, N: True)
+    network = unfold.train(problem=small_problem(), layers=1, device="cpu", **QUICK)
+    layer, A = network.layer(0), Matrix(network.A[None])
+    B = layer.B(layer.B_start(A))
+    assert layer.B(layer.B_start(A)) is B
+    layer.B.delta.add_(1)
+    expected = B.dense() + layer.B.unit
+    torch.testing.assert_close(layer.B(layer.B_start(A)).dense(), expected)
+
+    B, v = layer.requires_grad_().B(layer.B_start(A)), torch.ones(1, 1, A.M)
+    torch.testing.assert_close(B.H.dense(), expected.mT)
+    monkeypatch.setattr(slots.Unformed, "dense", lambda _: pytest.fail("B was formed"))
+    torch.testing.assert_close(layer.B(layer.B_start(A))(v), v @ expected.mT)
 
 
 def test_the_seed_decides_the_result():

@@ -55,7 +55,7 @@ def product(A: Tensor, x: Tensor) -> Tensor:
     if A.shape[0] > 1:
         return x @ A.mT
     if onednn.suits(A, x):
-        return onednn.product(A[0], x)
+        return onednn.product(A.squeeze(0), x)  # the gradient of A[0] would be a copy
     return (x.flatten(0, -2) @ A[0].mT).unflatten(0, x.shape[:-1])  # torch folds the batch only for some strides
 
 

@@ -109,8 +109,37 @@ class Controller(nn.Module):
         return inner, bias, outer * (8 / len(bias))
 
 
+def _is_large(M: int, N: int) -> bool:
+    """Whether multiplying it by an M x M matrix costs more than taking 256 vectors through both."""
+    return M * N > 256 * (M + N)
+
+
+class Unformed(Operator):
+    """A matrix whose product is cheaper than its entries, so that they are formed only on demand."""
+
+    def __init__(self, like: Operator, apply: Callable[[Tensor], Tensor], form: Callable[[], Tensor]) -> None:
+        super().__init__(like.M, like.N, like.dtype, like.device)
+        self.apply, self.form, self.shared = apply, form, like.shared
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.apply(x)
+
+    @property
+    def H(self) -> Operator:
+        return Matrix(self.dense()).H
+
+    def to(self, where: torch.dtype | torch.device) -> Operator:
+        return Matrix(self.dense()).to(where)
+
+    def dense(self) -> Tensor:
+        return self.form()
+
+
 class Delta(Slot):
-    """A learned matrix: its start plus a delta, in multiples of `unit`, the size of a typical entry."""
+    """A learned matrix: its start plus a delta, in multiples of `unit`, the size of a typical entry.
+
+    While a large one is frozen, its start keeps the sum.
+    """
 
     bound_to, is_matrix, at_matrix_rate = "matrix", True, True
 
@@ -122,7 +151,18 @@ class Delta(Slot):
 
     def forward(self, start: Operator) -> Operator:
         delta = torch.view_as_complex(self.delta) if self.delta.dim() == 3 else self.delta
-        return Matrix(torch.add(start.dense(), delta, alpha=self.unit))
+
+        def form() -> Tensor:
+            return torch.add(start.dense(), delta[None], alpha=self.unit)
+
+        if isinstance(start, Unformed):
+            return Unformed(start, lambda x: start(x) + self.unit * product(delta[None].to(x.dtype), x), form)
+        if torch.compiler.is_compiling() or not _is_large(*delta.shape):
+            return Matrix(form())
+        if delta.requires_grad or start.dense().requires_grad:
+            start.derived.pop(("delta", id(self)), None)  # a stamp would miss the steps of a CUDA graph
+            return Matrix(form())
+        return start.kept("delta", [self], lambda _: Matrix(form()))
 
 
 class Adjoint(nn.Module):
@@ -136,7 +176,7 @@ class Ridge(Slot):
     """B = A^H (A A^H + ridge ||A||_F^2 / M I)^-1 with its rows scaled so that diag(B A) = 1. The ridge is learned.
 
     Early layers want a small ridge, which cancels interference, and late ones a large one, which passes less noise.
-    While it is frozen, A keeps its B.
+    While it is frozen, A keeps its B. While it trains, a large B is applied through the factors of the SVD.
     """
 
     is_matrix = True
@@ -151,13 +191,19 @@ class Ridge(Slot):
         if self.log_ridge.requires_grad or A.dense().requires_grad:
             if not torch.compiler.is_compiling():
                 A.derived.pop(key, None)  # a stamp would miss the steps of a CUDA graph
-            return self._compute(A)
+            return self._factored(A) if A.shared and _is_large(A.M, A.N) else self._compute(A)
         if torch.compiler.is_compiling():  # whoever compiles has called this just before
             return A.derived[key][1] if key in A.derived else self._compute(A)
         return A.kept("ridge", [self], self._compute)
 
     def _compute(self, A: Operator) -> Operator:
+        return Matrix(self._factored(A).dense())
+
+    def _factored(self, A: Operator) -> Operator:
         U, Phi = A.rotation(False)
         squares, V = Phi.row_energy()[..., : U.N], Phi.H.dense()[..., : U.N]
         inverse = 1 / (squares + self.log_ridge.exp() * total(squares) / A.M)
-        return Matrix((V * inverse / or_one(product(abs2(V), inverse).mT)) @ U.H.dense())
+        diagonal = or_one(product(abs2(V), inverse))
+        return Unformed(
+            A.H, lambda v: product(V, inverse * U.H(v)) / diagonal, lambda: (V * inverse / diagonal.mT) @ U.H.dense()
+        )

@@ -68,6 +68,8 @@ class Step:
         loss = loss_of(errors(self.network, batch, stage.depth, stage.first_output, self.call), stage, config.loss)
         if not loss.requires_grad:  # no parameter reaches the output, as in a first layer that has no M-step yet
             return loss
+        for parameter in stage.parameters:
+            parameter.grad = None  # first, so that the new gradients can take their memory
         found = zip(stage.parameters, torch.autograd.grad(loss, stage.parameters, allow_unused=True))
         gradients = {parameter: gradient.contiguous() for parameter, gradient in found if gradient is not None}
         loss = loss.detach()
@@ -75,8 +77,8 @@ class Step:
             flat = self.ranks.mean(nn.utils.parameters_to_vector([loss.float(), *gradients.values()]))
             loss, *parts = flat.split([1, *(parameter.numel() for parameter in gradients)])
             gradients = {parameter: part.view_as(parameter) for parameter, part in zip(gradients, parts)}
-        for parameter in stage.parameters:
-            parameter.grad = gradients.get(parameter)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
         norm = nn.utils.clip_grad_norm_(list(gradients), 1.0)
         self.skip.copy_(~(norm + loss.sum()).isfinite() | (self.rehearsing > 0))

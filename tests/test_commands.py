@@ -198,7 +198,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_process():
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
     done = subprocess.run([sys.executable, "ranks.py"], env=environment, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "distributed" not in done.stderr, done.stderr
     torch.testing.assert_close(torch.load("rank0.pt"), torch.load("rank1.pt"), atol=0, rtol=0)
 
     problem = unfold.Problem(m=30, n=50)

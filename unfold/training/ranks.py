@@ -1,9 +1,11 @@
 """The processes that train one network together. Lightning's Fabric starts or finds them, and connects them."""
 
 import atexit
+import logging
 import os
 import sys
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -40,7 +42,11 @@ class Ranks:
     def join(self, work: object) -> None:
         """Start the others, unless a launcher has, and wait for them. All must be about to do the same `work`."""
         if self.fabric:
-            self.fabric.launch()
+            with ExitStack() as levels:  # Lightning's notes would come twice under Hydra, and in quiet runs
+                for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+                    levels.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.WARNING)
+                self.fabric.launch()
             atexit.register(_disconnect)
         require(not self.any(self.from_first(work) != work), "the ranks differ in their settings or their stopped run")
 

@@ -64,10 +64,10 @@ def test_vectors_that_share_a_drawn_matrix_count_as_one(settings, no_figures, ca
 
 
 def test_a_band_from_zero_reaches_the_bottom_of_a_logarithmic_plot():
-    record = monte_carlo.Record(Recover("recover"), small_problem())
+    record = monte_carlo.Record(Recover("recover", "recover"), small_problem())
     figure, (axes,) = figures.new_panels(1)
     figures._band(axes, [1, 2, 3], [Interval(0.1, 0.05, 0.2), Interval(1e-3, 0, 1e-2), Interval(0, 0, 1e-3)], 0, record)
-    figures._finish(axes, "iteration", "ser")
+    figures.finish_axes(axes, "iteration", "symbol error ratio", "ser")
     figure.draw_without_rendering()
     corners = axes.transData.transform(axes.collections[0].get_paths()[0].vertices)
     assert np.isfinite(corners).all() and corners[:, 1].min() < axes.bbox.y0

@@ -8,8 +8,8 @@ from unfold.errors import checked_call, require, require_choice
 from unfold.layers.amp import Amp
 from unfold.layers.amp_sbl import AmpSbl
 from unfold.layers.base import Layer
-from unfold.layers.exact_sbl import ClassicalSbl, EmStep, MacKayStep
-from unfold.layers.ista import Ista, LassoThreshold
+from unfold.layers.exact_sbl import ClassicalSbl, em_step, mackay_step
+from unfold.layers.ista import Lasso
 from unfold.layers.lmmse import Lmmse
 from unfold.layers.omp import Omp
 from unfold.layers.parts.crossovers import named_crossover
@@ -22,11 +22,8 @@ from unfold.layers.vampire import Vampire
 from unfold.priors import Prior
 
 
-def _started(layer: Callable[[str], Layer]) -> Callable[..., Layer]:
-    def build(start: str = "data") -> Layer:
-        return layer(start)
-
-    return build
+def _amp_sbl(start: str = "data") -> Layer:
+    return AmpSbl(start)
 
 
 def _vamp(prior: Prior | None = None, normalise: bool = True, step: float | None = None) -> Layer:
@@ -59,10 +56,6 @@ def _amp(prior: Prior | None = None) -> Layer:
     return Amp(prior)
 
 
-def _ista(momentum: bool, penalty: float | None = None) -> Layer:
-    return Ista(LassoThreshold(penalty), momentum=momentum)
-
-
 class Method(NamedTuple):
     build: Callable[..., Layer]  # its arguments are the method's options, and `is_complex` where that matters
     depth: int | Callable[[Any, int, int], int]  # to reach its best on ordinary problems; or from its layer, M and N
@@ -70,18 +63,18 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "amp_sbl": Method(_started(AmpSbl), 60),
-    "save_sbl": Method(_started(SaveSbl), 40),
-    "uamp_sbl": Method(_started(UampSbl), 100),
-    "em_sbl": Method(_started(lambda start: ClassicalSbl(EmStep(), start)), 30),
-    "mackay_sbl": Method(_started(lambda start: ClassicalSbl(MacKayStep(), start)), 20),
+    "amp_sbl": Method(_amp_sbl, 60),
+    "save_sbl": Method(SaveSbl, 40),
+    "uamp_sbl": Method(UampSbl, 100),
+    "em_sbl": Method(partial(ClassicalSbl, em_step), 30),
+    "mackay_sbl": Method(partial(ClassicalSbl, mackay_step), 20),
     "vamp": Method(_vamp, 30, "tuned"),
     "ep": Method(_ep, 10, "needed"),
     "vampire": Method(_vampire, 10, "needed"),
     "seq_vampire": Method(_seq_vampire, lambda layer, M, N: 10 * N // layer.schedule.length(N), "needed"),
     "amp": Method(_amp, 40),
-    "ista": Method(partial(_ista, False), 1000),
-    "fista": Method(partial(_ista, True), 300),
+    "ista": Method(partial(Lasso, False), 1000),
+    "fista": Method(partial(Lasso, True), 300),
     "omp": Method(lambda: Omp(), lambda layer, M, N: max(1, min(M, N) // 2)),
     "lmmse": Method(Lmmse, 1, "helpful"),
 }

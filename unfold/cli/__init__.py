@@ -1,1 +1,1 @@
-"""The three commands. Only this package imports Hydra."""
+"""The three commands."""

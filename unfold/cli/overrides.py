@@ -77,9 +77,8 @@ def _quoted(argument: str, sweeping: bool) -> str:
     already = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if not equals or key.lstrip("+") not in PATH_KEYS or already or value == "null":
         return argument
-    listed = (
-        sweeping and key != "out" and not any(Path(path).exists() for path in (value, value.rpartition(":")[0]) if path)
-    )
+    paths = filter(None, (value, value.rpartition(":")[0]))
+    listed = sweeping and key != "out" and not any(Path(path).exists() for path in paths)
     return f"{key}=" + ",".join(_literal(path) for path in (value.split(",") if listed else [value]))
 
 

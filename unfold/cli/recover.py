@@ -24,13 +24,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def parser() -> Parser:
-    parser = Parser(
-        prog="unfold-recover", description="Estimate sparse x from y = A x + w. FILE:NAME picks a variable."
-    )
+    purpose = "Estimate sparse x from y = A x + w. FILE:NAME picks a variable."
+    parser = Parser(prog="unfold-recover", description=purpose)
     parser.add_argument("y", metavar="FILE[:NAME]", help="the measurements, as rows or as columns")
-    parser.add_argument(
-        "-o", "--output", required=True, type=Path, help="x; a .npz or .mat also gets the rest of the result"
-    )
+    parser.add_argument("-o", "--output", required=True, help="x; a .npz or .mat also gets the rest of the result")
     parser.add_argument("--matrix", metavar="FILE[:NAME]", help="A, (M, N)")
     parser.add_argument("--checkpoint", help="a run's folder or a .ckpt file")
     parser.add_argument("--method", choices=NAMES, metavar="NAME", help=f"instead of the default: {', '.join(NAMES)}")
@@ -46,13 +43,10 @@ def parser() -> Parser:
     return parser
 
 
+@one_line_errors()
 def main() -> None:
-    with one_line_errors():
-        run(parser().parse_args())
-
-
-def run(arguments: argparse.Namespace) -> None:
-    output, device = arguments.output.expanduser(), pick_device(arguments.device)
+    arguments = parser().parse_args()
+    output, device = Path(arguments.output).expanduser(), pick_device(arguments.device)
     check_output(output, arguments.overwrite)
     require(arguments.matrix or arguments.checkpoint, "give --matrix or --checkpoint")
     require(not (arguments.method and arguments.checkpoint), "give --method or --checkpoint, not both")
@@ -61,9 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     stored = read_array(arguments.y)
 
     if network is not None and arguments.matrix is None:
-        require(
-            arguments.noise_var is None and arguments.prior is None, "a checkpoint has its own prior and noise level"
-        )
+        require(arguments.noise_var is arguments.prior is None, "a checkpoint has its own prior and noise level")
         joint = network.facts.snapshots > 1
         require(joint or not arguments.joint, "--joint needs a network that was trained on snapshots")
         require(not arguments.intercept, "a network with its own matrix takes no --intercept")
@@ -91,10 +83,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Wrote x {arrays['x'].shape} to {output}")
     if not result.ok.all():
         reasons = ", ".join(f"{n} {name}" for name, n in zip(*np.unique(result.status[~result.ok], return_counts=True)))
-        print(
-            f"Warning: {(~result.ok).sum()} of {result.ok.size} vectors should not be trusted: {reasons}.",
-            file=sys.stderr,
-        )
+        share = f"{(~result.ok).sum()} of {result.ok.size}"
+        print(f"Warning: {share} vectors should not be trusted: {reasons}.", file=sys.stderr)
 
 
 def _as_rows(y: np.ndarray, M: int, vectors: str | None) -> tuple[np.ndarray, bool]:

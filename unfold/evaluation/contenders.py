@@ -1,38 +1,26 @@
 """What a report compares. Each gives estimates for a batch, at some iterations."""
 
-import copy
 from collections.abc import Callable, Iterator
 from itertools import accumulate, compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from unfold.errors import require
 from unfold.layers.base import Layer, states
 from unfold.machine.memory import require_memory
-from unfold.methods import METHODS, solver, told
-from unfold.network.checkpoint import load
 from unfold.network.network import Network
 from unfold.problems.source import Batch, Source
 from unfold.recovery import default
 from unfold.settings.config import SweepConfig
-from unfold.settings.paths import PRETRAINED
 
 NOT_ITERATIVE = 0  # the iteration under which a single answer is reported
 HERE = "on this problem"
+CHECKPOINT = "checkpoint"  # the label of the network under test
 
 
 class Estimate(NamedTuple):
     signal: Tensor
     x: Tensor | None  # its coefficients, if the method has them
-
-
-class Knowledge(NamedTuple):
-    """What a method has beside y and A."""
-
-    told: tuple[str, ...] = ()  # true facts, of "prior", "noise", "count" (of the non-zeros) and "support"
-    trained: str = ""  # HERE, or how its training differed from this problem
 
 
 class Contender:
@@ -41,7 +29,8 @@ class Contender:
     is_bound = False
     may_stop_early = False  # whether validation data choose its iteration
     label: str
-    knowledge = Knowledge()
+    told: tuple[str, ...] = ()  # true facts beside y and A, of "prior", "noise", "count" (of non-zeros) and "support"
+    trained = ""  # HERE, or how its training differed from this problem
     iterations = [NOT_ITERATIVE]
     multiplications: list[int] | None = None  # per vector, up to each iteration
 
@@ -55,11 +44,13 @@ class Contender:
 class Layers(Contender):
     """A network's layers or a solver's one, repeated. A layer counts as `stride` iterations on the report's axis."""
 
+    may_stop_early = True
+
     def __init__(
         self, label: str, layer_at: Callable[[int], Layer], depth: int, problem: Source, every: int = 1, stride: int = 1
     ) -> None:
         require_memory(depth * (100 + 1000 / every), f"a report on {depth:,} iterations")  # its lists and rows
-        self.label, self.layer_at, self.knowledge = label, layer_at, Knowledge(facts_told(layer_at(0), problem))
+        self.label, self.layer_at, self.told = label, layer_at, facts_told(layer_at(0), problem)
         self.read = [layer for layer in range(1, depth + 1) if layer * stride % every == 0 or layer == depth]
         self.iterations = [layer * stride for layer in self.read]
         M, N = problem.facts.M, problem.facts.N
@@ -79,41 +70,7 @@ class Layers(Contender):
 class Trained(Layers):
     def __init__(self, label: str, network: Network, problem: Source) -> None:
         super().__init__(label, network.layer, network.depth, problem)
-        self.knowledge = self.knowledge._replace(trained=_training_of(network, problem))
-
-
-class Repeated(Layers):
-    """A classical solver by name, the layer of the pretrained `vamp_sbl`, or the user's layer."""
-
-    may_stop_early = True
-
-    def __init__(
-        self,
-        label: str,
-        method: str | Layer,
-        problem: Source,
-        device: torch.device,
-        /,
-        iterations: int | None = None,
-        every: int = 1,
-        stride: int = 1,
-        **options: Any,
-    ) -> None:
-        for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
-            require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
-        require(method in METHODS or not options, f"{label} takes no option {', '.join(options)}")
-        facts = problem.facts
-        if isinstance(method, Layer):
-            layer, depth = copy.deepcopy(method), 30
-        elif method == "pretrained":
-            layer, depth = load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
-        else:
-            options = told(method, facts.prior, problem.sparse) | options
-            options = {key: value for key, value in options.items() if value is not None}
-            layer, usual = solver(method, facts.is_complex, **options), METHODS[method].depth
-            depth = usual(layer, facts.M, facts.N) if callable(usual) else usual
-        layer.to(device)
-        super().__init__(label, lambda _: layer, iterations or depth, problem, every, stride)
+        self.trained, self.may_stop_early = _training_of(network, problem), False
 
 
 class Recover(Contender):
@@ -121,7 +78,7 @@ class Recover(Contender):
 
     SOLVERS = {"recover": default.solve, "search": default.search_alone}
 
-    def __init__(self, label: str, method: str = "recover") -> None:
+    def __init__(self, label: str, method: str) -> None:
         self.label, self.solve = label, self.SOLVERS[method]
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:

@@ -1,5 +1,6 @@
 """The list of `methods` as its user writes it, and the contender that each entry stands for."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from unfold.errors import require, require_choice
-from unfold.evaluation.contenders import Contender, Recover, Repeated, facts_told
-from unfold.evaluation.fitted import FittedLmmse
-from unfold.evaluation.verdicts import CHECKPOINT
+from unfold.evaluation.contenders import CHECKPOINT, Contender, Layers, Recover, facts_told
+from unfold.evaluation.yardsticks import FittedLmmse
 from unfold.layers.base import Layer
-from unfold.methods import METHODS
+from unfold.methods import METHODS, solver, told
 from unfold.models import MODELS, baselines
+from unfold.network.checkpoint import load
 from unfold.network.network import Network
 from unfold.problems.source import Source
 from unfold.settings.config import EvaluateConfig
+from unfold.settings.paths import PRETRAINED
 from unfold.training import run as training
 
 
@@ -26,15 +28,33 @@ class Entry(NamedTuple):
     options: dict[str, Any]
 
     def untrained(self, config: EvaluateConfig, problem: Source, device: torch.device) -> Contender:
+        """`recover`, or one layer repeated: a classical solver's, the pretrained `vamp_sbl`'s or the user's."""
         if self.kind in Recover.SOLVERS:
             require(not self.options, f"{self.kind} takes no options here, but got {', '.join(self.options)}")
             return Recover(self.label, self.kind)
-        options: dict[str, Any] = {"iterations": config.iterations, "every": config.every} | self.options
-        return Repeated(self.label, self.kind, problem, device, **options)
+        options: dict[str, Any] = {"iterations": config.iterations, "every": config.every, "stride": 1} | self.options
+        iterations, every, stride = map(options.pop, ("iterations", "every", "stride"))
+        for name, value in {"iterations": iterations or 1, "every": every, "stride": stride}.items():
+            require(isinstance(value, int) and value > 0, f"{name} must be 1 or more, not {value}")
+        require(self.kind in METHODS or not options, f"{self.label} takes no option {', '.join(options)}")
+        layer, depth = _layer_and_depth(self.kind, problem, options)
+        layer.to(device)
+        return Layers(self.label, lambda _: layer, iterations or depth, problem, every, stride)
 
     def trained(self, problem: Source, device: torch.device, folder: Path) -> Network:
         out = folder / self.label
         return training.train(self.kind, problem, device=str(device), out=out, quiet=True, **self.options).to(device)
+
+
+def _layer_and_depth(method: str | Layer, problem: Source, options: dict[str, Any]) -> tuple[Layer, int]:
+    if isinstance(method, Layer):
+        return copy.deepcopy(method), 30
+    if method == "pretrained":
+        return load(PRETRAINED / "vamp_sbl.ckpt").layer(0), 20
+    facts, depth = problem.facts, METHODS[method].depth
+    options = told(method, facts.prior, problem.sparse) | options
+    layer = solver(method, facts.is_complex, **{key: value for key, value in options.items() if value is not None})
+    return layer, depth(layer, facts.M, facts.N) if callable(depth) else depth
 
 
 def entries_of(methods: list[Any]) -> list[Entry]:

@@ -51,7 +51,7 @@ def _by_iteration(points: list[Point]) -> Figure:
         for index, record in enumerate(point.records):
             intervals, iterations = record.intervals(metric), record.contender.iterations
             if len(iterations) == 1:
-                axes.axhline(intervals[0].value, label=record.contender.label, **_style(index, record, False))
+                axes.axhline(intervals[0].value, **_style(index, record, False))
             else:
                 _band(axes, iterations, intervals, index, record)
         if point.state_evolution and metric == "nmse_db":
@@ -59,7 +59,7 @@ def _by_iteration(points: list[Point]) -> Figure:
             axes.plot(range(1, len(curve) + 1), curve, "k:", linewidth=1, label="state evolution")
         lengths = [record.contender.iterations[-1] for record in point.records if len(record.contender.iterations) > 1]
         axes.set_title(", ".join(f"{LABELS.get(key, key)} = {value:g}" for key, value in point.settings.items()))
-        _finish(axes, "iteration or layer", metric)
+        finish_axes(axes, "iteration or layer", LABELS[metric], metric)
         if lengths and max(lengths) >= 5 * min(lengths):
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(lengths) <= 500 else (1,)))
@@ -73,7 +73,7 @@ def _by_setting(points: list[Point], key: str) -> Figure:
     values = [point.settings[key] for point in points]
     for index, records in enumerate(zip(*(point.records for point in points))):
         _band(axes, values, [record.intervals(metric)[record.stop] for record in records], index, records[0])
-    _finish(axes, LABELS.get(key, key), metric, whole_numbers=False)
+    finish_axes(axes, LABELS.get(key, key), LABELS[metric], metric, whole_numbers=False)
     if key in ("kappa", "noise_var") and values[0] > 0:
         axes.set_xscale("log")
     return with_legend(figure)
@@ -90,11 +90,9 @@ def _maps(points: list[Point], keys: list[str]) -> Figure:
         cell = up.index(point.settings[keys[1]]), across.index(point.settings[keys[0]])
         values[:, cell[0], cell[1]] = [record.intervals(metric)[record.stop].value for record in point.records]
     values = np.minimum(values, CEILING_DB)
+    unit, xlabel = (N, "M / N") if keys[0] == "m" else (1, LABELS.get(keys[0], keys[0]))
     for axes, record, grid in zip(panels, points[0].records, values):
-        image = axes.pcolormesh(
-            np.divide(across, N if keys[0] == "m" else 1), up, grid, vmin=values.min(), vmax=values.max()
-        )
-        xlabel = "M / N" if keys[0] == "m" else LABELS.get(keys[0], keys[0])
+        image = axes.pcolormesh(np.divide(across, unit), up, grid, vmin=values.min(), vmax=values.max())
         axes.set(title=record.contender.label, xlabel=xlabel, ylabel=LABELS.get(keys[1], keys[1]))
     figure.colorbar(image, ax=panels, label=LABELS[metric])
     return figure
@@ -104,8 +102,7 @@ def _detection(point: Point) -> Figure:
     figure, (axes,) = new_panels(1)
     for index, record in enumerate(point.records):
         if record.detection is not None and not record.contender.is_bound:
-            curve = record.detection.curve(record.stop)
-            axes.plot(*curve, label=record.contender.label, **_style(index, record, False))
+            axes.plot(*record.detection.curve(record.stop), **_style(index, record, False))
     axes.set(xscale="log", yscale="log", xlabel="false-alarm rate", ylabel="miss rate")
     axes.grid(alpha=0.3)
     return with_legend(figure)
@@ -119,7 +116,7 @@ def _spectrum(point: Point) -> Figure:
     for index, record in enumerate(point.records):
         if not record.contender.is_bound:
             power = 10 * (energy(record.first_estimates[record.stop][None]).flatten() + 1e-9).log10()
-            axes.plot(angles, power, label=record.contender.label, **_style(index, record, False))
+            axes.plot(angles, power, **_style(index, record, False))
     axes.plot(angles[truth > 0], 10 * truth[truth > 0].log10(), "kx", label="true sources")
     axes.set(xlabel="angle (degrees)", ylabel="power (dB)", ylim=(-60, None))
     axes.grid(alpha=0.3)
@@ -127,19 +124,13 @@ def _spectrum(point: Point) -> Figure:
 
 
 def _style(index: int, record: Record, marked: bool = True) -> dict[str, Any]:
-    if record.contender.is_bound:
-        return {"color": "black", "linestyle": "--", "linewidth": 1}
-    return line_style(index, marked)
+    bound = {"color": "black", "linestyle": "--", "linewidth": 1}
+    return {"label": record.contender.label} | (bound if record.contender.is_bound else line_style(index, marked))
 
 
 def _band(axes: Axes, places: Sequence[float], intervals: list[Interval], index: int, record: Record) -> None:
     value, low, high = np.minimum(np.array(intervals), 100).T
     style = _style(index, record)
     spacing = 0.06 if len(places) > 25 else 1
-    axes.plot(places, value, label=record.contender.label, markevery=spacing, zorder=3 - index / 100, **style)
+    axes.plot(places, value, markevery=spacing, zorder=3 - index / 100, **style)
     axes.fill_between(places, low, high, color=style["color"], alpha=0.2, linewidth=0)
-
-
-def _finish(axes: Axes, xlabel: str, metric: str, whole_numbers: bool = True) -> None:
-    scale = {"ser": "rate", "miss": "rate", "nmse_db": "decibels"}.get(metric, "plain")
-    finish_axes(axes, xlabel, LABELS[metric], scale, whole_numbers)

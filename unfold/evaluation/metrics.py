@@ -1,7 +1,6 @@
 """Metrics with 95% intervals, in memory that does not grow with the number of trials."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -62,12 +61,7 @@ def exact_supports(estimate: Estimate, batch: Batch, facts: Facts) -> Scores:
     return exact, torch.ones_like(exact)
 
 
-RATIOS: dict[str, Callable[[Estimate, Batch, Facts], Scores]] = {
-    "nmse_db": squared_error,
-    "ser": symbol_errors,
-    "success": successes,
-    "exact_support": exact_supports,
-}
+RATIOS = {"nmse_db": squared_error, "ser": symbol_errors, "success": successes, "exact_support": exact_supports}
 HIGHER_IS_BETTER = ("success", "exact_support")
 MISS = "miss"
 

@@ -14,7 +14,7 @@ from tabulate import tabulate
 from unfold.evaluation.metrics import Interval, RatioTally
 from unfold.evaluation.monte_carlo import Record
 from unfold.evaluation.verdicts import losses, number, who_knew_what
-from unfold.files.storage import atomic_write
+from unfold.files.writing import atomic_write
 
 Row = dict[str, Any]
 
@@ -53,20 +53,18 @@ def extend_report(report: Report, point: Point, target_db: float | None) -> None
     report.summary += [row | point.settings for row in _summary(point, target_db)]
     for name, rows in (("results", report.results), ("paired", report.paired), ("summary", report.summary)):
         if rows:
-            text = io.StringIO()
-            writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
-            _write_table(report.folder / f"{name}.csv", text.getvalue())
+            _write_table(report.folder / f"{name}.csv", rows)
 
 
-def _write_table(path: Path, text: str) -> None:
+def _write_table(path: Path, rows: list[Row]) -> None:
     """Windows cannot replace a file that a spreadsheet has open. The rows then go to a numbered one beside it."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([rows[0].keys(), *(row.values() for row in rows)])
     spares = [path.with_stem(f"{path.stem}-{k}") for k in range(2, 10)]
     for target in (path, *spares):
         try:
             with atomic_write(target) as file:
-                file.write(text.encode())
+                file.write(text.getvalue().encode())
             break
         except PermissionError:
             if target == spares[-1]:
@@ -106,27 +104,22 @@ def _paired(point: Point) -> list[Row]:
     return list(rows.values())
 
 
-def _target(point: Point, target_db: float | None) -> float:
-    """By default, the whole decibel 2 to 3 dB short of the best that any method reaches."""
-    if target_db is not None:
-        return target_db
-    methods = [record for record in point.records if not record.contender.is_bound]
-    best = min(nmse.value for record in methods for nmse in record.intervals("nmse_db"))
-    return math.ceil(best) + 2 if math.isfinite(best) else 0
-
-
 def _summary(point: Point, target_db: float | None) -> list[Row]:
-    rows, target = [], _target(point, target_db)
+    if target_db is None:  # the whole decibel 2 to 3 dB short of the best that any method reaches
+        methods = [record for record in point.records if not record.contender.is_bound]
+        best = min(nmse.value for record in methods for nmse in record.intervals("nmse_db"))
+        target_db = math.ceil(best) + 2 if math.isfinite(best) else 0
+    rows = []
     for record in point.records:
         contender, stop, trials = record.contender, record.stop, record.trials
-        reached = [index for index, nmse in enumerate(record.intervals("nmse_db")) if nmse.value <= target]
+        reached = [index for index, nmse in enumerate(record.intervals("nmse_db")) if nmse.value <= target_db]
         cost: Row = dict.fromkeys(("iterations_to_target", "multiplications_to_target", "microseconds_to_target"))
         if reached and not contender.is_bound:
             cost["iterations_to_target"] = contender.iterations[reached[0]] or None
             cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
             cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / trials, 3)
-        extra = {"diverged": int(record.diverged.max()), "target_db": target, **cost}
-        extra |= {"told": " ".join(contender.knowledge.told), "trained": contender.knowledge.trained}
+        extra = {"diverged": int(record.diverged.max()), "target_db": target_db, **cost}
+        extra |= {"told": " ".join(contender.told), "trained": contender.trained}
         for metric in record.metrics:
             row = _row(contender.label, contender.iterations[stop], metric, record.intervals(metric)[stop], trials)
             rows.append(row | extra)

@@ -10,17 +10,15 @@ import yaml
 from tqdm import tqdm
 
 from unfold.errors import require, require_choice
-from unfold.evaluation.bounds import Oracle, state_evolution
-from unfold.evaluation.contenders import Contender, Trained
+from unfold.evaluation.contenders import CHECKPOINT, Contender, Trained
 from unfold.evaluation.entries import Entry, default_methods, entries_of
 from unfold.evaluation.figures import draw_report
-from unfold.evaluation.fitted import FittedLmmse
 from unfold.evaluation.metrics import check_metrics
 from unfold.evaluation.monte_carlo import simulate
 from unfold.evaluation.report import Point, Report, extend_report, terminal_table
 from unfold.evaluation.suitability import as_trained, obstacle, problem_asked_for, require_testable
-from unfold.evaluation.verdicts import CHECKPOINT
-from unfold.files.storage import new_folder, require_unused
+from unfold.evaluation.yardsticks import FittedLmmse, Oracle, state_evolution
+from unfold.files.writing import new_folder, require_unused
 from unfold.machine.arithmetic import plain_arithmetic
 from unfold.machine.devices import pick_device
 from unfold.network.checkpoint import CONFIG_FILE, load

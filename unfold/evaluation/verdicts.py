@@ -3,17 +3,15 @@
 from bisect import bisect_right
 from collections import defaultdict
 
-from unfold.evaluation.contenders import HERE
+from unfold.evaluation.contenders import CHECKPOINT, HERE
 from unfold.evaluation.metrics import HIGHER_IS_BETTER, MISS
 from unfold.evaluation.monte_carlo import Record
-
-CHECKPOINT = "checkpoint"
 
 
 def who_knew_what(records: list[Record]) -> list[str]:
     labels = defaultdict(list)
     for record in records:
-        told, trained = record.contender.knowledge
+        told, trained = record.contender.told, record.contender.trained
         parts = [f"trained {trained}"] * bool(trained) + [f"told the true {_listed(told)}"] * bool(told)
         labels[", and ".join(parts) or "given only y and A"].append(record.contender.label)
     return [f"{what[0].upper()}{what[1:]}: {', '.join(names)}." for what, names in labels.items()]
@@ -37,7 +35,7 @@ def _verdict(rival: Record, own: Record) -> str:
     label, iterations = rival.contender.label, rival.contender.iterations
     values = [number(interval.value, metric) for interval in rival.intervals(metric)]
     as_deep = min(rival.stop, bisect_right(iterations, depth) - 1)  # -1 if it is first read out later
-    theirs, ours = rival.contender.knowledge, own.contender.knowledge
+    theirs, ours = rival.contender, own.contender
     told = tuple(fact for fact in theirs.told if fact not in ours.told)
     advantages = {
         f"is told the true {_listed(told)}": bool(told),

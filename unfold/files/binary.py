@@ -1,8 +1,9 @@
-"""NumPy's, PyTorch's and HDF5 files. None is ever allowed to run code."""
+"""NumPy's, PyTorch's, MATLAB's and HDF5 files. None is ever allowed to run code."""
 
 import math
 import pickle
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -11,10 +12,11 @@ from zipfile import ZipFile
 import numpy as np
 
 from unfold.errors import InputError, require
+from unfold.files.text import read_text
 from unfold.files.variables import Variable, pick, require_unnamed
 from unfold.machine.memory import require_memory
 
-NUMBERS = "biufc"  # NumPy's kinds
+_NUMBERS = "biufc"  # NumPy's kinds
 
 
 def read_npy(path: Path, name: str | None) -> np.ndarray:
@@ -43,7 +45,7 @@ def _npy_variable(file: IO[bytes]) -> Variable:
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     file.seek(0)
-    if dtype.kind not in NUMBERS:
+    if dtype.kind not in _NUMBERS:
         return Variable("pickled objects" if dtype.hasobject else "text" if dtype.kind in "SU" else dtype.name)
     return Variable(dtype.name, shape, partial(npy.read_array, file, allow_pickle=False), dtype.itemsize)
 
@@ -76,6 +78,56 @@ def read_torch(path: Path, name: str | None) -> np.ndarray:
     return pick(path, name, dict(variables(stored, "")))
 
 
+def read_mat(path: Path, name: str | None) -> Any:
+    """Whatever MATLAB and Octave call a .mat file: v4 to v7, v7.3, or text. A struct's field is named `data.A`."""
+    from scipy.io.matlab import loadmat, matfile_version
+
+    def load(key: str) -> Any:
+        with path.open("rb") as file:
+            return loadmat(file, variable_names=[key])[key]
+
+    with path.open("rb") as file:
+        start = file.read(128)
+        if not (start.startswith(b"MATLAB") or b"\0" in start):
+            return read_text(path, name)
+        if matfile_version(file)[0] == 2:
+            return read_hdf5(path, name)
+    variables: dict[str, Variable] = {}
+    for key, shape, kind in _contents(path):
+        if _is_matlab_number(kind):
+            variables[key] = Variable(kind, shape, partial(load, key), 4 if kind == "single" else 8)
+        elif kind == "struct" and (name or key).split(".")[0] == key:  # only loading it shows its fields
+            variables.update(_fields(key, load(key)))
+        else:
+            variables[key] = Variable(kind)
+    return pick(path, name, variables)
+
+
+def _contents(path: Path) -> list[tuple[str, tuple[int, ...], str]]:
+    """Each variable's name, shape and MATLAB class, without unpacking it."""
+    from scipy.io import matlab
+
+    with path.open("rb") as file:
+        try:
+            found = matlab.whosmat(file)
+        except TypeError:  # SciPy cannot list a string, table or other object: list the rest
+            found = []
+            for _, part in matlab.varmats_from_mat(file):
+                with suppress(TypeError):
+                    found += matlab.whosmat(part)
+    return [entry for entry in found if entry[0][:1].isalpha()]  # the others are MATLAB's own
+
+
+def _fields(key: str, value: Any) -> Iterator[tuple[str, Variable]]:
+    if value.dtype.names and value.size == 1:
+        for field in value.dtype.names:
+            yield from _fields(f"{key}.{field}", value[field].item())
+    elif value.dtype.kind in _NUMBERS:
+        yield key, Variable("field", value.shape, lambda: value, is_field=True)
+    else:
+        yield key, Variable("struct array" if value.dtype.names else "char" if value.dtype.kind == "U" else "cell")
+
+
 def read_hdf5(path: Path, name: str | None) -> Any:
     """A dataset, named as in `group/A`. MATLAB's v7.3 files and Octave's HDF5 have their axes reversed."""
     import h5py
@@ -94,7 +146,7 @@ def read_hdf5(path: Path, name: str | None) -> Any:
                 yield prefix + key, _matlab_variable(item["value"], "double" if is_dense else "no dense matrix")
             elif isinstance(item, h5py.Group):
                 yield from variables(item, f"{prefix}{key}/")
-            elif item.dtype.kind in NUMBERS or item.dtype.names == ("real", "imag"):
+            elif item.dtype.kind in _NUMBERS or item.dtype.names == ("real", "imag"):
                 yield prefix + key, Variable("dataset", item.shape, partial(_numbers, item), item.dtype.itemsize)
             else:
                 yield prefix + key, Variable("not numbers")
@@ -103,7 +155,7 @@ def read_hdf5(path: Path, name: str | None) -> Any:
         return pick(path, name and name.removeprefix("/"), dict(variables(file)))
 
 
-def is_matlab_number(kind: str) -> bool:
+def _is_matlab_number(kind: str) -> bool:
     return kind in ("double", "single", "logical", "sparse") or kind.startswith(("int", "uint"))
 
 
@@ -113,7 +165,7 @@ def _matlab_variable(item: Any, kind: str) -> Variable:
     def sparse() -> csc_array:
         return csc_array((_numbers(item.get("data", [])), item.get("ir", []), item["jc"]), shape=shape)
 
-    if not is_matlab_number(kind):
+    if not _is_matlab_number(kind):
         return Variable(kind)
     if "MATLAB_sparse" in item.attrs:
         shape = int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1

@@ -25,17 +25,16 @@ def line_style(index: int, marked: bool = True) -> dict[str, Any]:
     return {"color": COLOURS[index % 10], "marker": marker, "markersize": 3.5, "linewidth": 1.3}
 
 
-def finish_axes(axes: Axes, xlabel: str, ylabel: str, scale: str, whole_numbers: bool = True) -> None:
-    """`scale` is "decibels", "rate" or "plain"."""
+def finish_axes(axes: Axes, xlabel: str, ylabel: str, metric: str, whole_numbers: bool = True) -> None:
     axes.set(xlabel=xlabel, ylabel=ylabel)
     if whole_numbers:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
-    if scale == "rate" and (values > 0).any():
+    if metric in ("ser", "miss") and (values > 0).any():
         axes.set_yscale("log", nonpositive="clip")  # a band that starts at 0 reaches the bottom edge
         for line in axes.lines:  # and a rate of 0 has no point
             line.set_ydata(np.ma.masked_less_equal(np.asarray(line.get_ydata(), float), 0).filled(np.nan))
-    elif scale == "decibels" and values.max() > CEILING_DB > values.min() > -math.inf:
+    elif metric == "nmse_db" and values.max() > CEILING_DB > values.min() > -math.inf:
         axes.set_ylim(values.min() - 1, CEILING_DB)
     axes.grid(alpha=0.3, which="both")
 
@@ -50,5 +49,5 @@ def curves_figure(curves: dict[str, list[float]]) -> Figure:
     figure, (axes,) = new_panels(1)
     for index, (label, values) in enumerate(curves.items()):
         axes.plot(range(1, len(values) + 1), values, label=label, **line_style(index))
-    finish_axes(axes, "layer", "NMSE (dB)", "decibels")
+    finish_axes(axes, "layer", "NMSE (dB)", "nmse_db")
     return with_legend(figure)

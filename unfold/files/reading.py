@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from unfold.errors import InputError, require
-from unfold.files.binary import read_hdf5, read_npy, read_npz, read_torch
-from unfold.files.matlab import read_mat
+from unfold.files.binary import read_hdf5, read_mat, read_npy, read_npz, read_torch
 from unfold.files.text import DELIMITERS, read_text, read_workbook
 from unfold.machine.memory import require_memory
 
@@ -36,6 +35,12 @@ def split_spec(spec: str | Path) -> tuple[Path, str | None]:
     return Path(text), None
 
 
+def moved(spec: str, move: Callable[[Path], str | Path]) -> str:
+    """`FILE` or `FILE:NAME` with another path."""
+    path, name = split_spec(spec)
+    return f"{move(path)}:{name}" if name else str(move(path))
+
+
 def read_array(spec: str | Path) -> np.ndarray:
     """Read `FILE` or `FILE:NAME` as a finite, writable, C-ordered float or complex array, in its stored shape."""
     path, name = split_spec(spec)
@@ -47,17 +52,13 @@ def read_array(spec: str | Path) -> np.ndarray:
         return _as_floats(READERS[path.suffix.lower()](path, name), f"{path}:{name}" if name else str(path))
     except InputError:
         raise
+    except PermissionError as error:
+        raise InputError(f"cannot read {path}: permission denied") from error
     except Exception as error:  # on a damaged file the libraries raise anything from EOFError to KeyError
-        raise InputError(f"cannot read {path}: {_cause(path, error)}") from error
-
-
-def _cause(path: Path, error: Exception) -> str:
-    if isinstance(error, PermissionError):
-        return "permission denied"
-    if path.suffix.lower() in DELIMITERS and isinstance(error, UnicodeError):
-        return "it is not UTF-8 text, but in another encoding such as UTF-16 or Windows-1252: save it as UTF-8"
-    detail = " ".join(str(error).split())[:120]
-    return f"it is cut off, damaged or not a {path.suffix} file ({detail})"
+        cause = f"it is cut off, damaged or not a {path.suffix} file ({' '.join(str(error).split())[:120]})"
+        if path.suffix.lower() in DELIMITERS and isinstance(error, UnicodeError):
+            cause = "it is not UTF-8 text, but in another encoding such as UTF-16 or Windows-1252: save it as UTF-8"
+        raise InputError(f"cannot read {path}: {cause}") from error
 
 
 def _as_floats(stored: Any, what: str) -> np.ndarray:

@@ -155,9 +155,8 @@ def _number(cell: str) -> float | complex | None:
     text = cell.strip().lower().replace("−", "-").replace(",", ".").replace("_", " ")
     with suppress(ValueError):
         if text.endswith(("i", "j", "j)")) and text[-2:-1] not in "+-":
-            return complex(
-                (re.sub(r" *([-+]) *", r"\1", text) if " " in text else text).replace("+-", "-").replace("i", "j")
-            )
+            text = re.sub(r" *([-+]) *", r"\1", text) if " " in text else text
+            return complex(text.replace("+-", "-").replace("i", "j"))
         return float({"true": "1", "false": "0"}.get(text, text))
     return None
 

@@ -46,19 +46,15 @@ def read_workbook(path: Path, name: str | None) -> np.ndarray:
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         for sheet in book:
             sheet.reset_dimensions()  # some programs state them wrongly
-        sheets = {
-            sheet.title: sheet
-            for sheet in book
-            if any(_DIGITS.match(str(v)) for v in chain.from_iterable(sheet.values))
-        }
+        texts = {sheet: map(str, chain.from_iterable(sheet.values)) for sheet in book}
+        sheets = {sheet.title: sheet for sheet in book if any(map(_DIGITS.match, texts[sheet]))}
         title, _, first = (name or "").rpartition(":")
         if name in sheets or not CELL.fullmatch(first):
             title, first = name or "", ""
         title = title or (next(iter(sheets)) if len(sheets) == 1 else "")
         require(sheets, f"{path} holds no numbers")
-        require(
-            title in sheets, f"{path} has numbers on {', '.join(sheets)}: name the one that you mean, as {path}:NAME"
-        )
+        listed = ", ".join(sheets)
+        require(title in sheets, f"{path} has numbers on {listed}: name the one that you mean, as {path}:NAME")
         rows = [["" if value is None else str(value) for value in row] for row in sheets[title].values]
     return numbers_of(f"{path}:{title}", dict(enumerate(rows, 1)), first or None)
 

@@ -1,5 +1,6 @@
 """Sparse Bayesian learning with the exact Gaussian posterior (Tipping 2001; Wipf and Rao 2004)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -44,20 +45,16 @@ def spare_measurements(state: ExactState, measurement: Measurement) -> Tensor:
     return (measurement.operator.measurements() - total(determined(state))).clamp_min(1e-3)
 
 
-class EmStep(nn.Module):
+def em_step(state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
     """1 / alpha = |x|^2 + Sigma_jj and 1 / gamma = (||y - A x||^2 + sum(determined) / gamma) / M."""
-
-    def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
-        expected = fit.residual_energy + total(determined(state)) * state.noise_var
-        return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.operator.measurements())
+    expected = fit.residual_energy + total(determined(state)) * state.noise_var
+    return em_prior_var(state.x, posterior_var(state)), em_variance(expected, measurement.operator.measurements())
 
 
-class MacKayStep(nn.Module):
+def mackay_step(state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
     """1 / alpha = |x|^2 / determined and 1 / gamma = ||y - A x||^2 / (M - sum(determined))."""
-
-    def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
-        noise_var = em_variance(fit.residual_energy, spare_measurements(state, measurement))
-        return em_variance(state.prior_var * fit.surprise), noise_var
+    noise_var = em_variance(fit.residual_energy, spare_measurements(state, measurement))
+    return em_variance(state.prior_var * fit.surprise), noise_var
 
 
 class StepGains(NamedTuple):
@@ -131,7 +128,7 @@ class ExactSbl(Layer):
 
     max_iterations = 100
 
-    def __init__(self, m_step: nn.Module, start: str = "data") -> None:
+    def __init__(self, m_step: Callable[..., tuple[Tensor, Tensor]], start: str = "data") -> None:
         super().__init__()
         self.m_step, self.start = m_step, Start(start)
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import energy, or_one, squared_norm
-from unfold.errors import require
 from unfold.formulas import Scalar
 from unfold.layers.base import Layer
 from unfold.layers.parts.m_step import PAPER_POWER
@@ -30,55 +29,25 @@ class IstaGains(NamedTuple):
     threshold: Scalar = 1.0
 
 
-class Gradient(nn.Module):
-    """B = A^H / ||A||_2^2, the longest step that is sure to descend."""
-
-    def forward(self, A: Operator) -> Operator:
-        return _descent(A)
-
-
 @once
 def _descent(A: Operator) -> Operator:
+    """B = A^H / ||A||_2^2, the longest step that is sure to descend."""
     return Matrix(A.H.dense() / A.largest_square())
-
-
-class LassoThreshold(nn.Module):
-    """penalty / ||A||_2^2, which minimises ||y - A x||^2 / 2 + penalty ||x||_1.
-
-    The default penalty is 1.2 standard deviations of the noise in a_j^H y, but no less than `LEAST_PENALTY`: with
-    none, the minimum would not be sparse.
-    """
-
-    def __init__(self, penalty: float | None) -> None:
-        super().__init__()
-        require(penalty is None or penalty >= 0, f"penalty must be 0 or more, not {penalty}")
-        self.penalty = penalty
-
-    def forward(self, measurement: Measurement) -> Tensor:
-        if self.penalty is None:
-            penalty = 1.2 * measurement.known_noise_var().sqrt()
-            return penalty.clamp_min(LEAST_PENALTY) / measurement.operator.largest_square()
-        assert measurement.unit is not None and measurement.operator.unit is not None
-        return (
-            self.penalty / or_one(measurement.unit) / measurement.operator.unit / measurement.operator.largest_square()
-        )
 
 
 class Ista(Layer):
     """x = soft(x + B (y - A x) + S x; threshold), with B = A^H / ||A||_2^2 and no S in the classical solvers.
 
     LISTA (Gregor and LeCun) learns B and its N x N matrix, here I - B A + S. ALISTA (Liu, Chen, Wang and Yin) fixes B
-    and learns only the gains; its `trusted` share of the largest entries skips the shrinkage. Without a `threshold`
-    slot, the threshold starts at a tenth of a typical non-zero.
+    and learns only the gains; its `trusted` share of the largest entries skips the shrinkage.
     """
 
     max_iterations = 10_000
     tolerance = 1e-11
+    momentum = False
 
     def __init__(
         self,
-        threshold: LassoThreshold | None = None,
-        momentum: bool = False,
         trusted: float = 0.0,
         B: nn.Module | None = None,
         B_start: nn.Module | None = None,
@@ -86,17 +55,18 @@ class Ista(Layer):
         gains: type[Gains] = Gains,
     ) -> None:
         super().__init__()
-        self.threshold, self.momentum, self.trusted = threshold, momentum, trusted
-        self.B, self.B_start, self.S = B or nn.Identity(), B_start or Gradient(), S
-        self.needs_noise_var = threshold is not None and threshold.penalty is None
+        self.trusted, self.B, self.B_start, self.S = trusted, B or nn.Identity(), B_start or _descent, S
         self.gains = gains(IstaGains())
 
     def prepare(self, measurement: Measurement) -> Measurement:
         return measurement.normalised(PAPER_POWER)
 
     def init(self, measurement: Measurement) -> IstaState:
-        threshold = measurement.full(0.1) if self.threshold is None else self.threshold(measurement)
-        return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0), threshold)
+        return IstaState(measurement.zeros(), measurement.zeros(), measurement.full(1.0), self.threshold(measurement))
+
+    def threshold(self, measurement: Measurement) -> Tensor:
+        """Before its gain: a tenth of a typical non-zero."""
+        return measurement.full(0.1)
 
     def forward(self, state: IstaState, measurement: Measurement) -> IstaState:
         A, gains, z = measurement.operator, self.gains(), state.lookahead
@@ -119,3 +89,22 @@ class Ista(Layer):
 
     def multiplications(self, M: int, N: int) -> int:
         return 2 * M * N + (0 if self.S is None else N * N)
+
+
+class Lasso(Ista):
+    """ISTA, or with `momentum` FISTA, at the threshold that minimises ||y - A x||^2 / 2 + penalty ||x||_1.
+
+    The default penalty is 1.2 standard deviations of the noise in a_j^H y, but no less than `LEAST_PENALTY`: with
+    none, the minimum would not be sparse.
+    """
+
+    def __init__(self, momentum: bool, penalty: float | None = None) -> None:
+        super().__init__()
+        self.momentum, self.penalty, self.needs_noise_var = momentum, penalty, penalty is None
+
+    def threshold(self, measurement: Measurement) -> Tensor:
+        A = measurement.operator
+        if self.penalty is None:
+            return (1.2 * measurement.known_noise_var().sqrt()).clamp_min(LEAST_PENALTY) / A.largest_square()
+        assert measurement.unit is not None and A.unit is not None
+        return self.penalty / or_one(measurement.unit) / A.unit / A.largest_square()

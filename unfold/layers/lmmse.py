@@ -39,10 +39,8 @@ class Lmmse(Layer):
         else:
             var = torch.full_like(noise_var, self.prior.var)
         d = (Phi.row_energy() > 0) / (Phi.row_energy() + noise_var / var).clamp_min(1e-30)
-        if self.prior is None or not self.prior.mean:
-            x = Phi.H(d * measurement.y)
-        else:
-            x = self.prior.mean + Phi.H(d * (measurement.y - self.prior.mean * total(Phi.dense()).mT))
+        mean = 0 if self.prior is None else self.prior.mean or 0  # never a complex zero
+        x = mean + Phi.H(d * (measurement.y - mean * total(Phi.dense()).mT))
         return LmmseState(x, var * (1 - product(abs2(Phi.H.dense()), d)).clamp_min(0))
 
     def variances(self, state: LmmseState, measurement: Measurement) -> tuple[Tensor, Tensor | None]:

@@ -32,12 +32,8 @@ class Omp(Layer):
     it may yet find the true support, and x takes the fit that then explains y with little error.
     """
 
-    noise_only_stops = True
+    needs_noise_var = noise_only_stops = True
     max_iterations = 100_000
-
-    def __init__(self, told_noise: bool = True) -> None:
-        super().__init__()
-        self.needs_noise_var = told_noise
 
     def prepare(self, measurement: Measurement) -> Measurement:
         return measurement.normalised(each_column=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from unfold.errors import InputError, require
-from unfold.files.storage import atomic_write
+from unfold.files.writing import atomic_write
 from unfold.layers.base import Layer
 from unfold.layers.slots import LearnedGains
 from unfold.machine.arithmetic import plain_arithmetic
@@ -106,9 +106,3 @@ def _blamed_on(path: str | Path) -> Iterator[None]:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} does not fit its own model: {' '.join(str(error).split())[:200]}") from None
-
-
-def newest_run(parent: str = "checkpoints") -> Path:
-    runs = [*Path(parent).glob(f"*/{MODEL_FILE}"), *Path(parent).glob(f"*/*/{MODEL_FILE}")]
-    require(runs, f"no finished run under {parent}/: train one, or name checkpoint= or methods=")
-    return max(runs, key=lambda path: path.stat().st_mtime).parent

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfold.errors import require
-from unfold.files.storage import atomic_write
+from unfold.files.writing import atomic_write
 
 
 class _Program(nn.Module):

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from unfold.errors import require
-from unfold.files import split_spec
-from unfold.files.storage import atomic_write
+from unfold.files.reading import moved, split_spec
+from unfold.files.writing import atomic_write
 from unfold.settings.config import FILE_KEYS, ProblemConfig
 
 LOCATIONS_FILE = "files.yaml"
@@ -18,7 +18,7 @@ LOCATIONS_FILE = "files.yaml"
 
 def without_folders(config: dict[str, Any]) -> dict[str, Any]:
     """A run's settings with the bare name of each file."""
-    return _with_files(config, lambda _, spec: _moved(spec, lambda path: path.name))
+    return _with_files(config, lambda _, spec: moved(spec, lambda path: path.name))
 
 
 def remember(config: dict[str, Any], folder: Path) -> None:
@@ -29,7 +29,7 @@ def remember(config: dict[str, Any], folder: Path) -> None:
             return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
         return path
 
-    ways = {key: _moved(spec, relative) for key in FILE_KEYS if (spec := config["problem"][key])}
+    ways = {key: moved(spec, relative) for key in FILE_KEYS if (spec := config["problem"][key])}
     if ways:
         with atomic_write(folder / LOCATIONS_FILE) as file:
             file.write(yaml.safe_dump(ways, allow_unicode=True).encode())
@@ -44,7 +44,7 @@ def located(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         places = Path(os.path.normpath(folder / path)), folder / path.name, Path.cwd() / path.name
         return next(filter(Path.exists, places), places[0])
 
-    return _with_files(config, lambda key, spec: _moved(ways.get(key, spec), found))
+    return _with_files(config, lambda key, spec: moved(ways.get(key, spec), found))
 
 
 def require_found(problem: ProblemConfig, keys: Iterable[str]) -> None:
@@ -58,9 +58,3 @@ def _with_files(config: dict[str, Any], change: Callable[[str, str], str]) -> di
     problem = config.get("problem", {})
     changes = {key: change(key, problem[key]) for key in FILE_KEYS if problem.get(key)}
     return config | {"problem": problem | changes} if changes else config
-
-
-def _moved(spec: str, move: Callable[[Path], str | Path]) -> str:
-    """`FILE` or `FILE:NAME` with another path."""
-    path, variable = split_spec(spec)
-    return f"{move(path)}:{variable}" if variable else str(move(path))

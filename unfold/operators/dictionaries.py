@@ -15,17 +15,14 @@ def same_dictionary(one: Kronecker | None, other: Kronecker | None) -> bool:
     return all((a - b).norm() <= 1e-5 * a.norm() for a, b in zip(one.factors, other.factors))
 
 
-def dft(length: int, oversampling: int) -> Tensor:
-    atoms = length * oversampling
+def dft(length: int, atoms: int) -> Tensor:
     turns = torch.outer(torch.arange(length), torch.arange(atoms)).double() / atoms
     return torch.exp(2j * math.pi * turns) / math.sqrt(length)
 
 
-def dct(length: int, oversampling: int) -> Tensor:
-    atoms = length * oversampling
-    cosines = torch.cos(
-        math.pi * torch.outer(torch.arange(length).double() + 0.5, torch.arange(atoms).double()) / atoms
-    )
+def dct(length: int, atoms: int) -> Tensor:
+    places, frequencies = torch.arange(length).double() + 0.5, torch.arange(atoms).double()
+    cosines = torch.cos(math.pi * torch.outer(places, frequencies) / atoms)
     return cosines / cosines.norm(dim=0)
 
 
@@ -40,8 +37,4 @@ def steering(length: int, atoms: int) -> Tensor:
     return torch.exp(1j * math.pi * phases) / math.sqrt(length)
 
 
-DICTIONARIES = {
-    "dft": dft,
-    "dct": dct,
-    "steering": lambda length, oversampling: steering(length, length * oversampling),
-}
+DICTIONARIES = {"dft": dft, "dct": dct, "steering": steering}

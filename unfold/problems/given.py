@@ -34,12 +34,11 @@ class Own(NamedTuple):
 def noted(config: ProblemConfig, A: Any, prior: Prior | None, signals: Any) -> ProblemConfig:
     """The settings, saying what was given in Python."""
     require(A is None or config.matrix_file is None, "give A or matrix_file, not both")
-    return replace(
-        config,
-        matrix=config.matrix if A is None else OWN_MATRIX,
-        activity=config.activity if prior is None else prior.activity,
-        signal=OWN_SIGNALS if signals is not None else config.signal if prior is None else OWN_PRIOR,
-    )
+    if prior is not None:
+        config = replace(config, activity=prior.activity, signal=OWN_PRIOR)
+    if signals is not None:
+        config = replace(config, signal=OWN_SIGNALS)
+    return config if A is None else replace(config, matrix=OWN_MATRIX)
 
 
 def own_parts(config: ProblemConfig, A: Any, D: Any, prior: Prior | None, signals: Any) -> Own:
@@ -105,7 +104,6 @@ def _examples_first(array: Tensor, config: ProblemConfig, size: int | None) -> T
             reason = f"{'several axes fit' if axes else 'no axis fits'} examples of {size} entries"
             raise InputError(f"the signals are {shape} and {reason}: name the axis of examples in problem.signal_axis")
         axis = axes[0]
-    require(
-        -array.dim() <= axis < array.dim(), f"problem.signal_axis={axis} is not an axis of signals that are {shape}"
-    )
+    is_axis = -array.dim() <= axis < array.dim()
+    require(is_axis, f"problem.signal_axis={axis} is not an axis of signals that are {shape}")
     return array.movedim(axis, 0)

@@ -13,11 +13,12 @@ from unfold.measurement import Measurement
 from unfold.models import Facts
 from unfold.operators.base import Matrix
 from unfold.operators.dictionaries import dct, dft, steering
-from unfold.problems import seeds
-from unfold.problems.matrices import gaussian, with_condition_number
+from unfold.problems.seeds import TRAIN, gaussian
+from unfold.problems.sensor import with_condition_number
 from unfold.problems.source import Batch, Source
 from unfold.settings.config import ProblemConfig, problem_config
 
+Rng = np.random.Generator
 GROUP = 8  # vectors that share a sparsity, an SNR and a kind of amplitude
 
 # How often each family is drawn, for each value of problem.matrix.
@@ -51,7 +52,7 @@ class Mixture(Source):
         self.facts = Facts.plain(config.m, config.n, fixed_matrix=False)
 
     @plain_arithmetic()
-    def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
+    def draw(self, count: int, generator: torch.Generator, stream: str = TRAIN) -> Batch:
         device = generator.device
         seed = int(torch.randint(2**62, (), generator=generator, device=device))
         rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
@@ -68,16 +69,14 @@ class Mixture(Source):
         snr_db = np.where(rng.random(groups) < 0.12, rng.uniform(50, 100, groups), snr_db)
         noise_var = abs2(y).reshape(groups, -1).mean(1) * torch.from_numpy(10 ** (-snr_db / 10))
         noise_var = noise_var.repeat_interleave(count // groups).reshape(-1, 1, 1)
-        y = y + noise_var.sqrt() * gaussian(tuple(y.shape), y.dtype, generator)
+        y = y + noise_var.sqrt() * gaussian(y.shape, y.dtype, generator)
 
         # Coherent problems are solved in double precision.
         dtype = A.dtype if self.config.matrix == "coherent" else torch.complex64 if is_complex else torch.float32
         A, x, y, noise_var = A[None].to(device, dtype), x.to(device, dtype), y.to(device, dtype), noise_var.to(device)
         return Batch(Measurement(y, Matrix(A), noise_var if rng.random() < 0.15 else None), x, x, A, noise_var, groups)
 
-    def _matrix(
-        self, family: str, dtype: torch.dtype, snapshots: int, rng: np.random.Generator, generator: torch.Generator
-    ) -> Tensor:
+    def _matrix(self, family: str, dtype: torch.dtype, snapshots: int, rng: Rng, generator: torch.Generator) -> Tensor:
         most_rows, most_columns = self.config.m, self.config.n // (2 if snapshots > 4 else 1)
         M = max(4, round(_log_uniform(rng, 10, most_rows) if rng.random() < 0.3 else most_rows * rng.uniform(0.4, 1)))
         ratio = _log_uniform(rng, 1, 20) if rng.random() < 0.35 else rng.uniform(1.3, 2.6)
@@ -104,13 +103,11 @@ class Mixture(Source):
             width = rng.uniform(0.5, 2.2) if self.config.matrix == "coherent" else rng.uniform(0.5, 0.9) * ratio
             A = torch.exp(-((torch.arange(M)[:, None] * N / M - place) ** 2) / (2 * width**2))
         elif family == "frame":
-            A = dct(M, N // M) if not dtype.is_complex else dft(M, N // M) if rng.random() < 0.5 else steering(M, N)
+            A = dct(M, N) if not dtype.is_complex else dft(M, N) if rng.random() < 0.5 else steering(M, N)
         return (A / torch.linalg.vector_norm(A, dim=0)).to(dtype)
 
 
-def _signals(
-    A: Tensor, family: str, size: tuple[int, int], rng: np.random.Generator, generator: torch.Generator
-) -> Tensor:
+def _signals(A: Tensor, family: str, size: tuple[int, int], rng: Rng, generator: torch.Generator) -> Tensor:
     """Up to about as many non-zeros as can be recovered, a few beyond that, and some dense vectors."""
     (M, N), (count, snapshots) = A.shape, size
     recoverable = min(0.5 * N, 0.7 * M / (1 + 1.2 * math.log(max(N / M, 1)) / math.sqrt(snapshots)))
@@ -126,13 +123,12 @@ def _signals(
     if kind < 0.06:
         x = x.sgn()
     elif kind < 0.18:  # amplitudes spread over up to 60 dB
-        x = (x.sgn() if snapshots == 1 else x) * 10 ** (
-            -rng.uniform(1, 3) * torch.rand(lots.shape, generator=generator)
-        )
+        decades = rng.uniform(1, 3) * torch.rand(lots.shape, generator=generator)
+        x = (x.sgn() if snapshots == 1 else x) * 10**-decades
     elif kind < 0.22:  # only roughly sparse
         return x.sgn() * (1.0 + lots.argsort(-1)) ** -rng.uniform(1.2, 2)
     return x * support
 
 
-def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+def _log_uniform(rng: Rng, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(max(low, high))))

@@ -1,5 +1,6 @@
 """A problem: an operator, signals and noise, from which batches are drawn."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from unfold.priors import Prior, bernoulli_gaussian
 from unfold.problems import seeds
 from unfold.problems.given import noted, own_parts
 from unfold.problems.mixture import Mixture
-from unfold.problems.noise import GaussianNoise, noise_for
 from unfold.problems.sensor import Sensor
 from unfold.problems.signals import Sources, signals_for
 from unfold.problems.source import Batch, Source
@@ -68,9 +68,8 @@ class Problem(Source):
     ) -> None:
         require(isinstance(prior, Prior | None), "prior must come from unfold.ternary, unfold.discrete or the like")
         super().__init__(config := noted(_configured(config, changes), A, prior, signals), seed)
-        require(
-            not prior or changes.get("activity") in (None, prior.activity), "the activity is part of your own prior"
-        )
+        clash = prior is not None and changes.get("activity") not in (None, prior.activity)
+        require(not clash, "the activity is part of your own prior")
         true_A, A = earlier.kept_under(config) if earlier and A is None else (A, None)
         own = own_parts(config, true_A, D, prior, signals)
         self._from_python = {"prior": prior, "signals": signals, "D": None if D is None else own.D}
@@ -79,7 +78,7 @@ class Problem(Source):
         require((entry := sensor.entry()) > 0, "the matrix is all zeros")
         self.signals = signals = signals_for(config, own, sensor.N)
         power = sensor.power(signals.prior) if signals.prior else self._measured_power()
-        self.noise = noise_for(config, power)
+        noise_var = config.noise_var or 0.0 if config.snr_db is None else power * 10 ** (-config.snr_db / 10)
 
         self.A, self.true_A, self.dictionary = sensor.A, sensor.true_A, sensor.dictionary
         self.sparse = signals.prior is not None
@@ -98,7 +97,7 @@ class Problem(Source):
             wraps=config.dictionary in ("dft", "steering"),
             shape=own.shape,
             snapshots=config.snapshots,
-            noise_var=self.noise.var,
+            noise_var=noise_var,
             separated=isinstance(signals, Sources),
             fingerprint=signals.fingerprint,
             test_examples=signals.test_examples,
@@ -112,23 +111,25 @@ class Problem(Source):
 
     def draw(self, count: int, generator: torch.Generator, stream: str = seeds.TRAIN) -> Batch:
         """Fresh signals and noise, on the generator's device."""
-        return self._draw(count, generator, stream, self.noise)
+        return self._draw(count, generator, stream, self.facts.noise_var)
 
     @plain_arithmetic()
-    def _draw(self, count: int, generator: torch.Generator, stream: str, noise: GaussianNoise) -> Batch:
+    def _draw(self, count: int, generator: torch.Generator, stream: str, noise_var: float) -> Batch:
         sensor, sparse = self.sensor, self.signals.prior is not None
         true_A, operator, dictionary = sensor.draw(count, generator)
         shape = (count, self.config.snapshots, sensor.N if sparse else true_A.shape[-1])
-        drawn, example = self.signals.draw_numbered(shape, sensor.dtype, generator, stream)
+        drawn, example = self.signals.draw(shape, sensor.dtype, generator, stream)
         signal = dictionary(drawn) if sparse and dictionary else drawn
-        measurement = Measurement(noise.measured(product(true_A, signal), generator), operator, None, dictionary)
-        noise_var = torch.full((1, 1, 1), noise.var, dtype=torch.float64, device=generator.device)
-        return Batch(measurement, signal, drawn if sparse else None, true_A, noise_var, example=example)
+        y = product(true_A, signal)
+        y = torch.add(y, seeds.gaussian(y.shape, y.dtype, generator), alpha=math.sqrt(noise_var))
+        told = torch.full((1, 1, 1), noise_var, dtype=torch.float64, device=generator.device)
+        measurement = Measurement(y, operator, None, dictionary)
+        return Batch(measurement, signal, drawn if sparse else None, true_A, told, example=example)
 
     def _measured_power(self) -> float:
         """The mean of |A signal|^2, from 2000 signals."""
         generators = (seeds.generator_of(self.seed, seeds.CALIBRATION, round) for round in range(8))
-        batches = (self._draw(250, generator, seeds.CALIBRATION, GaussianNoise(0.0)) for generator in generators)
+        batches = (self._draw(250, generator, seeds.CALIBRATION, 0.0) for generator in generators)
         power = torch.stack([abs2(in_double(batch.measurement.y)).mean() for batch in batches]).mean().item()
         require(power > 0, "the signals, as measured by the matrix, are all zeros")
         return power

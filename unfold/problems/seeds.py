@@ -13,3 +13,7 @@ def seed_of(seed: int, stream: str, round: int = 0, rank: int = 0) -> int:
 
 def generator_of(seed: int, stream: str, round: int = 0, device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(seed_of(seed, stream, round))
+
+
+def gaussian(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, generator=generator, device=generator.device)

@@ -10,12 +10,11 @@ from unfold.algebra import abs2, in_double
 from unfold.errors import require, require_choice
 from unfold.machine.memory import require_memory
 from unfold.operators.base import Operator
-from unfold.operators.dictionaries import DICTIONARIES
+from unfold.operators.dictionaries import DICTIONARIES, steering
 from unfold.operators.structured import Kronecker, sensing
 from unfold.priors import Prior
 from unfold.problems import seeds
 from unfold.problems.given import Own
-from unfold.problems.matrices import draw_matrices, with_error
 from unfold.settings.config import ProblemConfig
 
 
@@ -37,12 +36,12 @@ class Sensor:
     def _fixed_matrices(self, seed: int, true_A: Tensor | None, A: Tensor | None) -> tuple[Tensor, Tensor]:
         config, double = self.config, torch.promote_types(self.dtype, torch.float64)
         if true_A is None:
-            true_A = draw_matrices(config, 1, double, seeds.generator_of(seed, seeds.MATRIX))[0]
+            true_A = _draw_matrices(config, 1, double, seeds.generator_of(seed, seeds.MATRIX))[0]
         true_A = true_A.to(self.dtype)
         if not config.mismatch or config.mismatch_redraw:
             return true_A, true_A
         if A is None:
-            A = with_error(true_A, config.mismatch, seeds.generator_of(seed, seeds.MISMATCH))
+            A = _with_error(true_A, config.mismatch, seeds.generator_of(seed, seeds.MISMATCH))
         return true_A, A.to(self.dtype)
 
     def on(self, device: torch.device) -> tuple[Tensor, Operator, Kronecker | None]:
@@ -57,9 +56,9 @@ class Sensor:
         """The same for one batch, with whatever is drawn anew."""
         config, (true_A, operator, dictionary) = self.config, self.on(generator.device)
         if config.redraw:
-            true_A = draw_matrices(config, count, self.dtype, generator)
+            true_A = _draw_matrices(config, count, self.dtype, generator)
         if config.redraw or config.mismatch_redraw:
-            A = with_error(true_A, config.mismatch, generator) if config.mismatch else true_A
+            A = _with_error(true_A, config.mismatch, generator) if config.mismatch else true_A
             operator = sensing(A, dictionary)
         return true_A, operator, dictionary
 
@@ -88,4 +87,34 @@ def _dictionary(config: ProblemConfig, own: Own, dtype: torch.dtype) -> Kronecke
         require(config.oversampling == 1, "problem.oversampling needs a problem.dictionary")
         return None
     require_choice("problem.dictionary", config.dictionary, DICTIONARIES)
-    return Kronecker(tuple(DICTIONARIES[config.dictionary](side, config.oversampling).to(dtype) for side in own.shape))
+    build = DICTIONARIES[config.dictionary]
+    return Kronecker(tuple(build(side, side * config.oversampling).to(dtype) for side in own.shape))
+
+
+def with_condition_number(A: Tensor, kappa: float) -> Tensor:
+    """A's singular vectors, with singular values log-spaced from 1 to 1 / kappa."""
+    U, values, V_adjoint = torch.linalg.svd(A, full_matrices=False)
+    return U * torch.logspace(0, -math.log10(kappa), values.shape[-1], dtype=values.dtype, device=A.device) @ V_adjoint
+
+
+def _draw_matrices(config: ProblemConfig, count: int, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """(count, M, N), each with ||A||_F^2 = N."""
+    require_choice("problem.matrix", config.matrix, ("gaussian", "qpsk", "steering"))
+    M, N, device = config.m, config.n, generator.device
+    A = seeds.gaussian((count, M, N), dtype, generator)
+    if config.matrix == "qpsk":
+        A = torch.complex(A.real.sign(), A.imag.sign())
+    elif config.matrix == "steering":
+        A = steering(M, N).to(device, dtype).expand(count, M, N)
+    if config.kappa is not None:
+        A = with_condition_number(A, config.kappa)
+    if config.power_profile != 1:  # amplitudes that fall geometrically to this share, on the columns in random order
+        places = torch.rand(count, 1, N, generator=generator, device=device).argsort(-1)
+        A = A * config.power_profile ** (places / max(N - 1, 1))
+    return A * (math.sqrt(N) / torch.linalg.vector_norm(A, dim=(1, 2), keepdim=True))
+
+
+def _with_error(A: Tensor, mismatch: float, generator: torch.Generator) -> Tensor:
+    """A plus a Gaussian error of relative RMS size `mismatch`."""
+    entry = torch.linalg.vector_norm(A, dim=(-2, -1), keepdim=True) / math.sqrt(A.shape[-2] * A.shape[-1])
+    return A + mismatch * entry * seeds.gaussian(A.shape, A.dtype, generator)

@@ -14,9 +14,10 @@ from unfold.errors import require, require_choice
 from unfold.inputs import as_tensor, require_finite
 from unfold.priors import Prior, bernoulli_gaussian, ternary
 from unfold.problems.given import Own
-from unfold.problems.matrices import gaussian
-from unfold.problems.seeds import TEST, TRAIN, VALIDATION
+from unfold.problems.seeds import TEST, TRAIN, VALIDATION, gaussian
 from unfold.settings.config import OWN_PRIOR, OWN_SIGNALS, ProblemConfig
+
+Drawn = tuple[Tensor, Tensor | None]  # the signals and, where one may come more than once, which each is
 
 
 class Signals:
@@ -29,14 +30,8 @@ class Signals:
     test_examples = 0
     trained_on = ""  # a digest of each example that training sees
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
         raise NotImplementedError
-
-    def draw_numbered(
-        self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str
-    ) -> tuple[Tensor, Tensor | None]:
-        """The signals and, where one may come more than once, which each is."""
-        return self.draw(shape, dtype, generator, stream), None
 
 
 class FromPrior(Signals):
@@ -45,8 +40,8 @@ class FromPrior(Signals):
     def __init__(self, prior: Prior, count: int | None) -> None:
         self.prior, self.count = prior, count
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
-        return self.prior.sample(shape, dtype, generator, self.count)
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
+        return self.prior.sample(shape, dtype, generator, self.count), None
 
 
 class Sources(Signals):
@@ -59,11 +54,11 @@ class Sources(Signals):
         self.room = 150 * N // 180 - self.first + 1 - (count - 1) * (self.gap - 1)
         require(self.room >= count, f"{count} sources do not fit 4 degrees apart: lower problem.activity")
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
         lots = torch.rand(shape[0], 1, self.room, generator=generator, device=generator.device)
         spacing = (self.gap - 1) * torch.arange(self.count, device=lots.device)
         places = self.first + lots.topk(self.count).indices.sort().values + spacing
-        return gaussian(shape, dtype, generator) * lots.new_zeros(shape[0], 1, shape[2]).scatter_(-1, places, 1.0)
+        return gaussian(shape, dtype, generator) * lots.new_zeros(shape[0], 1, shape[2]).scatter_(-1, places, 1.0), None
 
 
 class Multipath(Signals):
@@ -75,7 +70,7 @@ class Multipath(Signals):
     def __init__(self, antennas: tuple[int, ...]) -> None:
         self.antennas = antennas
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
         count, device = shape[0], generator.device
         path = torch.arange(12, device=device)
         present = path < torch.randint(3, 13, (count, 1, 1), generator=generator, device=device)
@@ -85,7 +80,7 @@ class Multipath(Signals):
             frequency = 2 * math.pi * torch.rand(count, 12, 1, generator=generator, device=device)
             phases = torch.exp(1j * frequency * torch.arange(length, device=device))
             responses = (responses.unsqueeze(-1) * phases.unsqueeze(-2)).flatten(2)
-        return gains @ responses
+        return gains @ responses, None
 
 
 class Examples(Signals):
@@ -97,9 +92,8 @@ class Examples(Signals):
         validation = validation or max(1, (total - test) // 8)
         held_out = f"{validation} for validation and {test} for testing"
         require(total > validation + test, f"{total} examples leave none for training beside {held_out}")
-        self.splits = dict(
-            zip((TRAIN, VALIDATION, TEST), examples.split([total - validation - test, validation, test]))
-        )
+        parts = examples.split([total - validation - test, validation, test])
+        self.splits = dict(zip((TRAIN, VALIDATION, TEST), parts))
         for stream, part in self.splits.items():
             require(part.any(), f"the {len(part)} {stream} examples are all zeros")
         self.test_examples = test
@@ -114,9 +108,7 @@ class Examples(Signals):
         leaked = sum(digest in seen for digest in tested)
         return leaked if leaked > by_chance + 4 * math.sqrt(by_chance) else 0
 
-    def draw_numbered(
-        self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str
-    ) -> tuple[Tensor, Tensor]:
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
         key = (stream if stream in self.splits else TRAIN, generator.device, dtype)
         if key not in self._on_device:
             self._on_device[key] = self.splits[key[0]].to(generator.device, dtype)
@@ -151,7 +143,7 @@ class FromPython(Signals):
         require_finite(signals, "a generated batch")
         return signals
 
-    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Tensor:
+    def draw(self, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator, stream: str) -> Drawn:
         signals = self.left_over.to(generator.device, dtype).reshape(-1, *shape[1:])
         while len(signals) < shape[0]:
             batch = self._batch(shape[0] - len(signals), generator)
@@ -160,7 +152,7 @@ class FromPython(Signals):
             require(size == shape[1] * shape[2], f"a generated signal has {size} entries, but N is {shape[2]}")
             signals = torch.cat([signals, batch.to(generator.device, dtype).reshape(-1, *shape[1:])])
         self.left_over = signals[: 0 if callable(self.source) else len(signals)][shape[0] :]
-        return signals[: shape[0]]
+        return signals[: shape[0]], None
 
 
 def signals_for(config: ProblemConfig, own: Own, N: int) -> Signals:

@@ -27,10 +27,8 @@ class Batch(NamedTuple):
     example: Tensor | None = None  # which of the user's examples each signal is
 
     def rows(self, rows: slice) -> "Batch":
-        signal, x, true_A, noise_var = (
-            rows_of(part, rows) for part in (self.signal, self.x, self.true_A, self.noise_var)
-        )
-        return Batch(self.measurement.rows(rows), signal, x, true_A, noise_var)  # type: ignore[arg-type]
+        parts = (rows_of(part, rows) for part in (self.signal, self.x, self.true_A, self.noise_var))
+        return Batch(self.measurement.rows(rows), *parts)  # type: ignore[arg-type]
 
     def seen_by(self, layer: Layer) -> Measurement:
         """The measurement as `layer` prepares it, with the noise variance if it must be told."""

@@ -3,11 +3,11 @@
 import math
 import re
 from dataclasses import asdict, dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from unfold.errors import InputError, require, require_choice
-from unfold.files import split_spec
+from unfold.files.reading import moved
 from unfold.settings.paths import CONF
 
 Config = TypeVar("Config")
@@ -72,8 +72,7 @@ class ProblemConfig:
         config = merged(ProblemConfig, asdict(self) | changes)
         for key in FILE_KEYS:
             if (spec := getattr(config, key)) is not None:
-                path, variable = split_spec(spec)
-                setattr(config, key, str(path.absolute()) + (f":{variable}" if variable else ""))
+                setattr(config, key, moved(spec, Path.absolute))
         config.check()
         return config
 

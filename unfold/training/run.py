@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from unfold.errors import InputError, require, require_choice
-from unfold.files.storage import atomic_write, new_folder, require_unused
+from unfold.files.writing import atomic_write, new_folder, require_unused
 from unfold.layers.base import Layer
 from unfold.layers.slots import slots_of, steadied_gradients
 from unfold.machine.arithmetic import plain_arithmetic

@@ -79,6 +79,8 @@ def test_evaluate_takes_the_newest_run_and_leaves_no_litter(run):
         (["layers=2.5"], "layers must be a whole number, not '2.5'"),
         (["problem.complex=maybe"], "must be true or false"),
         (["seed=1,2"], "add --multirun"),
+        (["-m", "layers=2,x"], "layers must be a whole number, not 'x'"),
+        (["-m", "problem.kappa=null,1e2,.5e1", "problem.complex=True,maybe"], "must be true or false"),
         (["problem.snapshots=1e9"], "1,000,000,000 snapshots"),
         (["problem.activity=10"], "problem.activity"),
         (["problem.kappa=0.5"], "problem.kappa"),

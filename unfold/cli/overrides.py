@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from unfold.cli.failures import one_line_errors
 from unfold.errors import InputError
-from unfold.settings.config import FILE_KEYS, presets, uninterpolated
+from unfold.settings.config import FILE_KEYS, merged, presets, uninterpolated
 from unfold.settings.paths import CONF
 from unfold.settings.resolving import Settings
 
@@ -38,9 +38,25 @@ def launch(schema: Any, task: Callable[[Settings, Settings], object]) -> None:
 
     with one_line_errors():
         try:
+            _require_swept_types(schema, others if flags else [])
             hydra.main(str(CONF), schema.command, version_base="1.3")(job)()
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(_shortened(error)) from None
+
+
+def _require_swept_types(schema: Any, arguments: list[str]) -> None:
+    """Refuse a wrong value in a multirun's plain lists of numbers before the first job, not when its own starts."""
+    for key, _, values in (argument.partition("=") for argument in arguments):
+        if _types_of(key, schema) & {int, float, bool} and re.fullmatch(r"[\w.,+-]+", values):
+            for value in values.split(","):
+                merged(schema, OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={value}"])))
+
+
+def _types_of(key: str, schema: Any) -> set[Any]:
+    """A setting's annotation and its parts."""
+    for part in key.split("."):
+        schema = get_type_hints(schema).get(part) if is_dataclass(schema) else None
+    return {schema, *get_args(schema)}
 
 
 def _typed(composed: Settings) -> Settings:
@@ -60,9 +76,7 @@ def _typed(composed: Settings) -> Settings:
 def _bracketed(argument: str, schema: Any, sweeping: bool) -> str:
     """Take a list without its brackets, where the setting is one."""
     key, _, value = argument.partition("=")
-    for part in key.split("."):
-        schema = get_type_hints(schema).get(part) if is_dataclass(schema) else None
-    is_list = any(get_origin(kind) is list for kind in (schema, *get_args(schema)))
+    is_list = any(get_origin(kind) is list for kind in _types_of(key, schema))
     if not is_list or value in ("", "null") or value[0] in "[$":
         return argument
     return f"{key}=" + ",".join(f"[{item}]" for item in (value.split(",") if sweeping else [value]))

@@ -56,7 +56,7 @@ def train(
     """
     if not isinstance(problem, str | Source | None):
         raise InputError(f"problem must be a name or a Problem, not {type(problem).__name__}")
-    given = {"experiment": experiment, "layers": layers, "seed": seed, "device": str(device), "out": out}
+    given: Settings = {"experiment": experiment, "layers": layers, "seed": seed, "device": str(device), "out": out}
     given |= {"resume": resume, "problem": {"name": problem} if isinstance(problem, str) else None}
     config = configured(_said(model, options) | {key: value for key, value in given.items() if value is not None})
     own = problem if isinstance(problem, Source) else None

@@ -69,7 +69,8 @@ def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, f
     # What a pivot that empties the slot would leave, without making it.
     now = without = residual_of(chain) + heat
     fill(energies, 0)
-    for correlation in support.table[:L]:
+    for snapshot in range(L):
+        correlation = support.table[snapshot]
         factor = correlation[i] * inverse
         without -= abs2(correlation[i]) * inverse
         for n in range(N):
@@ -141,8 +142,8 @@ def retune(chain: Chain) -> None:
     for i in support.slots:
         if i != EMPTY:
             determined += 1 + ridge * support.diagonal[i]
-            for correlation in support.table[: len(support.correlations)]:
-                energy += abs2(correlation[i])
+            for snapshot in range(len(support.correlations)):
+                energy += abs2(support.table[snapshot, i])
     noise = max(residual_of(chain) - ridge * energy, chain.floor) / max(chain.rows - determined, 1.0)
     slab = (energy + support.correlations.size / max(size, 1)) / (max(determined, 0.0) + 1)
     wanted = max(noise / slab, ridge / 100, 1e-13)
@@ -161,9 +162,9 @@ def record(chain: Chain, sums: Moments) -> float:
     to_keep = log(max(size, 1) / (N - size + 1 + chain.zeros))
 
     fill(energies, 0)
-    for correlation in support.table[:L]:
+    for snapshot in range(L):
         for n in range(N):
-            energies[n] += abs2(correlation[n])
+            energies[n] += abs2(support.table[snapshot, n])
     around = f32(0)
     for n in range(N):
         free = diagonal[n] > 0

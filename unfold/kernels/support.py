@@ -73,8 +73,8 @@ def rebuild(support: Support, slots: np.ndarray, ridge: float) -> None:
     totals = support.totals
     totals.ridge, totals.size, totals.residual, totals.log_det = ridge, 0, totals.energy, 0
     fill(support.diagonal, 1 + ridge)
-    for snapshot, correlation in enumerate(support.correlations):
-        copy(support.table[snapshot], correlation)
+    for snapshot in range(len(support.correlations)):
+        copy(support.table[snapshot], support.correlations[snapshot])
     copy(support.spare_slots, slots)
     fill(support.slots, EMPTY)
     for slot, j in enumerate(support.spare_slots):
@@ -87,9 +87,9 @@ def _pivot(support: Support, row: np.ndarray, j: int) -> None:
     """Eliminate entry j, whose `row` is in no filled slot, from all the others."""
     diagonal, totals, L = support.diagonal, support.totals, len(support.correlations)
     inverse = 1 / diagonal[j]
-    for position, other in enumerate(support.table):
+    for position in range(len(support.table)):
         if position < L or support.slots[position - L] != EMPTY:
-            entry = other[j]
+            other, entry = support.table[position], support.table[position, j]
             _subtract(other, entry * inverse, row)
             other[j] = entry * abs(inverse)
             if position < L:
@@ -108,8 +108,8 @@ def _load_gram_row(support: Support, j: int) -> None:
         copy(support.gram_row, support.gram[j])
     else:
         fill(support.gram_row, 0)
-        for row in support.Phi:
-            _subtract(support.gram_row, -np.conj(row[j]), row)
+        for m in range(len(support.Phi)):
+            _subtract(support.gram_row, -np.conj(support.Phi[m, j]), support.Phi[m])
         support.totals.work += support.Phi.size
 
 

@@ -1,6 +1,5 @@
 """The search over supports, against enumeration and plain linear algebra."""
 
-import inspect
 import itertools
 
 import numpy as np
@@ -16,19 +15,19 @@ from unfold.kernels.support import TOTALS, Support, add, rebuild, remove
 from unfold.recovery import search
 
 
-@kernel(foreign=inspect.getsource(inspect.getmodule(Support)))
+@kernel(foreign=(unfold.kernels.support,))
 def walk(Phi, gram, correlations, totals, ridge, moves):
     """Each move names a slot, which is emptied, and the column that it then takes, or -1."""
     (L, N), K = correlations.shape, 5
-    table, scratch = np.zeros((L + K, N), Phi.dtype), np.zeros(N, Phi.dtype)
-    state = Support(Phi, gram, correlations, np.full(K, -1), table, np.zeros(N), scratch, np.full(K, -1), totals[0])
+    room = np.zeros((L + K, N), Phi.dtype), np.zeros(N), np.full(K, -1), np.full(N, -1), np.zeros(N, Phi.dtype)
+    state = Support(N, Phi, gram, correlations, np.full(K, -1), totals[0], *room)
     rebuild(state, state.slots, ridge)
     for slot, j in moves:
         if state.slots[slot] >= 0:
             remove(state, slot)
         if j >= 0:
             add(state, slot, j)
-    return state.slots, table[:L], state.diagonal
+    return state.slots, state.table[:L], state.diagonal
 
 
 @pytest.mark.parametrize("stored", [True, False])

@@ -15,7 +15,7 @@ import numpy as np
 
 from unfold.kernels.floats import single_exp as exp
 from unfold.kernels.floats import single_log as log
-from unfold.kernels.support import EMPTY, Support, abs2, add, fill, inner, rebuild, remove
+from unfold.kernels.support import EMPTY, Support, abs2, add, fill, inlined, inner, rebuild, remove
 
 f32, i32 = np.float32, np.int32
 HOPELESS = 22.0  # nats
@@ -28,8 +28,8 @@ class Chain(NamedTuple):
     floor: float
     zeros: float
     budget: float  # multiplications
-    energies: np.ndarray  # (N,), scratch
-    weights: np.ndarray  # (N,), scratch in single precision
+    energies: np.ndarray  # (W,), scratch
+    weights: np.ndarray  # (W,), scratch in single precision
     held: np.ndarray  # the slots to return to if a round fails
     random: np.ndarray  # (1,): the generator's state
 
@@ -42,7 +42,7 @@ class Moments(NamedTuple):
 
 
 @inner
-def scan(chain: Chain, heat: float, bonus: float, room: float) -> None:
+def scan(chain: Chain, heat: float, bonus: float, room: int) -> None:
     """One Gibbs step for each slot: it may keep its column, take any free one, or be empty."""
     support, totals = chain.support, chain.support.totals
     priced, columns, empty = False, 0.0, 0.0  # all empty slots have the same prices
@@ -59,12 +59,12 @@ def scan(chain: Chain, heat: float, bonus: float, room: float) -> None:
             add(support, slot, j)
 
 
-@inner
+@inlined
 def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, float]:
     """Set `weights` to the odds of each column in this slot. Returns their sum, and the odds of leaving it empty."""
     support, energies, weights = chain.support, chain.energies, chain.weights
-    i, diagonal, ridge, (L, N) = support.slots[slot], support.diagonal, support.totals.ridge, support.correlations.shape
-    row, inverse = (support.table[0], 0.0) if i == EMPTY else (support.table[L + slot], 1 / diagonal[i])
+    i, diagonal, ridge, (L, W) = support.slots[slot], support.diagonal, support.totals.ridge, support.correlations.shape
+    row, inverse = (support.table[0], 0.0) if i == EMPTY else (support.table[support.places[i]], 1 / diagonal[i])
 
     # What a pivot that empties the slot would leave, without making it.
     now = without = residual_of(chain) + heat
@@ -73,31 +73,31 @@ def _price(chain: Chain, slot: int, heat: float, bonus: float) -> tuple[float, f
         correlation = support.table[snapshot]
         factor = correlation[i] * inverse
         without -= abs2(correlation[i]) * inverse
-        for n in range(N):
+        for n in range(W):
             energies[n] += abs2(correlation[n] - factor * row[n])
 
     others = support.totals.size - (i != EMPTY)
     h, rows, share, least = f32(chain.h), f32(chain.rows), 1 / now, 0.5 * chain.floor
     stay = f32(0) if i == EMPTY else h * log(-ridge * diagonal[i])
-    empty = math.log((len(support.slots) - others) * (N - others + chain.zeros) / (others + 1)) - bonus
+    empty = math.log((len(support.slots) - others) * (support.N - others + chain.zeros) / (others + 1)) - bonus
     empty -= chain.h * chain.rows * math.log(without * share)
-    support.totals.work += (L + 4) * N
+    support.totals.work += (L + 4) * support.N
     if i != EMPTY and empty < stay - HOPELESS:  # most columns have no rival, which takes no logarithm to see
         enough, rivals = without - now * math.exp(min((HOPELESS - stay) / (chain.h * chain.rows), 50.0)), 0
-        for n in range(N):
+        for n in range(W):
             rivals += (diagonal[n] > 0) & (energies[n] > enough * (diagonal[n] - abs2(row[n]) * inverse))
         if not rivals:
             weights[i] = 1
             return 1.0, 0.0
 
-    for n in range(N):
+    for n in range(W):
         variance = 1 / max(diagonal[n] - abs2(row[n]) * inverse, ridge)
         left = max(without - energies[n] * variance, least)
         nats = h * (log(ridge * variance) - rows * log(left * share))
         weights[n] = nats if diagonal[n] > 0 else f32(-1e30)
     if i != EMPTY:
         weights[i] = stay
-    support.totals.work += 12 * N
+    support.totals.work += 12 * support.N
     return _exponentiate(weights, f32(empty))
 
 
@@ -139,13 +139,12 @@ def retune(chain: Chain) -> None:
     """MacKay's rule for the ridge. One more non-zero, as strong as y suggests, keeps it sane on a small support."""
     support, ridge, size = chain.support, chain.support.totals.ridge, chain.support.totals.size
     determined, energy = 0.0, 0.0
-    for i in support.slots:
-        if i != EMPTY:
-            determined += 1 + ridge * support.diagonal[i]
-            for snapshot in range(len(support.correlations)):
-                energy += abs2(support.table[snapshot, i])
+    for i in support.columns[:size]:
+        determined += 1 + ridge * support.diagonal[i]
+        for snapshot in range(len(support.correlations)):
+            energy += abs2(support.table[snapshot, i])
     noise = max(residual_of(chain) - ridge * energy, chain.floor) / max(chain.rows - determined, 1.0)
-    slab = (energy + support.correlations.size / max(size, 1)) / (max(determined, 0.0) + 1)
+    slab = (energy + len(support.correlations) * support.N / max(size, 1)) / (max(determined, 0.0) + 1)
     wanted = max(noise / slab, ridge / 100, 1e-13)
     if chain.h * (size + 1) * math.log(wanted / ridge) ** 2 > 1:  # a smaller change is within its own uncertainty
         rebuild(support, support.slots, 2.0 ** (round(8 * math.log2(wanted)) / 8))
@@ -155,7 +154,7 @@ def retune(chain: Chain) -> None:
 def record(chain: Chain, sums: Moments) -> float:
     """Add each entry's moments, given the others. Returns log p(S | y) less the log probabilities of their states."""
     support, energies, diagonal = chain.support, chain.energies, chain.support.diagonal
-    ridge, size, (L, N) = support.totals.ridge, support.totals.size, support.correlations.shape
+    ridge, size, L, N = support.totals.ridge, support.totals.size, len(support.correlations), support.N
     residual, h, rows = residual_of(chain), f32(chain.h), f32(chain.rows)
     noise = residual / chain.rows
     to_add = log((size + 1) / (N - size + chain.zeros)) if size < len(support.slots) else f32(-1e30)
@@ -185,7 +184,7 @@ def record(chain: Chain, sums: Moments) -> float:
     return evidence + math.lgamma(size + 1) + math.lgamma(N - size + 1 + chain.zeros) + around
 
 
-@inner
+@inlined
 def residual_of(chain: Chain) -> float:
     return max(chain.support.totals.residual, 0.0) + chain.floor
 

@@ -5,9 +5,10 @@ weighting is a heuristic.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from unfold.kernels import gibbs
 from unfold.kernels import support as support_module
@@ -41,11 +42,25 @@ class Vectors(NamedTuple):
     mass: np.ndarray  # the log probability around the best round's supports, up to a constant
 
 
+def new_scratch(vectors: Vectors) -> tuple:
+    """For one thread: the last fields of a `Support` and of a `Chain`, and `Moments`."""
+    (_, L, N), K, W, dtype = vectors.x.shape, vectors.slots.shape[1], vectors.correlations.shape[2], vectors.x.dtype
+    support = _zeros((L + K, W), dtype), _zeros(W, float), _zeros(K, np.int64), _zeros(N, np.int64), _zeros(W, dtype)
+    chain = _zeros(W, float), _zeros(W, np.float32), _zeros(K, np.int64), _zeros(1, np.uint64)
+    return support, chain, (_zeros((L, N), dtype), _zeros((3, N), float))
+
+
+def _zeros(shape: Any, dtype: Any) -> np.ndarray:
+    """Unlike NumPy's, torch's memory starts on a cache line."""
+    return torch.from_numpy(np.zeros(shape, dtype)).clone().numpy()
+
+
 @kernel(foreign=(gibbs, support_module))
 def search_each(
     Phi: np.ndarray,
     gram: np.ndarray,
     vectors: Vectors,
+    scratch: tuple,
     first: int,
     last: int,
     h: float,
@@ -54,14 +69,12 @@ def search_each(
     budget: float,
 ) -> None:
     """`Phi` and `gram` hold one matrix, or one for each vector."""
-    (_, L, N), dtype = vectors.x.shape, vectors.x.dtype
-    sums = Moments(np.zeros((L, N), dtype), np.zeros((3, N)))
+    N, sums = vectors.x.shape[2], Moments(*scratch[2])
     for v in range(first, last):
-        m, K = min(v, len(Phi) - 1), vectors.capacity[v]
-        room = np.empty((L + K, N), dtype), np.empty(N), np.empty(N, dtype), np.empty(K, np.int64)
-        support = Support(Phi[m], gram[m], vectors.correlations[v], vectors.slots[v, :K], *room, vectors.totals[v])
-        scratch = np.empty(N), np.empty(N, np.float32), np.empty(K, np.int64), np.ones(1, np.uint64)
-        chain = Chain(support, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch)
+        m, slots = min(v, len(Phi) - 1), vectors.slots[v, : vectors.capacity[v]]
+        support = Support(N, Phi[m], gram[m], vectors.correlations[v], slots, vectors.totals[v], *scratch[0])
+        chain = Chain(support, h, vectors.rows[v], vectors.floor[v], vectors.zeros[v], budget, *scratch[1])
+        chain.random[0] = 1
         found = Moments(vectors.x[v], vectors.rest[v])
         vectors.rounds[v], vectors.mass[v] = _search(chain, vectors.ridge[v], patience, most, found, sums)
 
@@ -89,7 +102,7 @@ def _search(chain: Chain, ridge: float, patience: int, most: int, found: Moments
         _blend(found.rest, new.rest, new_share / total)
         best, weight, rounds = max(best, mass), total, rounds + 1
         if uniform(chain.random) < _weight(mass - held_mass):
-            copy(chain.held, support.slots)
+            copy(chain.held[: len(support.slots)], support.slots)
             held_ridge, held_mass = support.totals.ridge, mass
         else:
             rebuild(support, chain.held, held_ridge)
@@ -134,7 +147,7 @@ def _round(chain: Chain, dropped: int, sums: Moments) -> float:
     """Let the chain settle, then record it. Returns the log probability around its supports."""
     mass = 0.0
     for step in range(dropped + RECORDED):
-        scan(chain, 0.0, 0.0, float(len(chain.support.slots)))
+        scan(chain, 0.0, 0.0, len(chain.support.slots))
         if step or dropped == FIRST_DROPPED:  # just after a shake, the residual says little about the noise
             retune(chain)
         if step >= dropped:

@@ -2,11 +2,13 @@
 
 With unit columns Phi, G = Phi^H Phi and H = G_SS + ridge I, it holds
 
-    table[L + slot]   for the column i in that slot, row i of H^-1 G_S: off the support and of -H^-1 on it
+    table[places[i]]  for a column i of the support, row i of H^-1 G_S: off the support and of -H^-1 on it
     table[:L]         for each of the L snapshots, residual^H Phi off the support and conj(mean) on it
     diagonal          ridge + G_jj - G_jS H^-1 G_Sj off the support, and -(H^-1)_jj on it
 
 so that `diagonal` is negative just on the support. A change of one column is one pivot, and costs |S| N.
+
+Rows are taken by index throughout: iterating over them hides from Numba that they are contiguous.
 """
 
 import math
@@ -18,53 +20,61 @@ from numba import njit
 from unfold.kernels.numba_tools import BARE
 
 EMPTY = -1
-TOTALS = np.dtype([(name, float) for name in ("ridge", "size", "energy", "residual", "log_det", "work")])
+TOTALS = np.dtype([("size", np.int64), *((name, float) for name in ("ridge", "energy", "residual", "log_det", "work"))])
 
 inner: Any = njit(fastmath=True, **BARE)
+inlined: Any = njit(fastmath=True, forceinline=True, **BARE)  # a call passes a `Support` as some 70 numbers
 
 
 class Support(NamedTuple):
+    """Rows are W long: N entries, and zeros up to a length that the processor's vectors divide."""
+
+    N: int
     Phi: np.ndarray  # (M, N)
-    gram: np.ndarray  # (N, N), or (0, N) if its rows are to be computed when they are needed
-    correlations: np.ndarray  # (L, N): y^H Phi
+    gram: np.ndarray  # (N, W), or (0, W) if its rows are to be computed when they are needed
+    correlations: np.ndarray  # (L, W): y^H Phi
     slots: np.ndarray  # the column in each, or EMPTY
-    table: np.ndarray  # (L + slots, N)
-    diagonal: np.ndarray  # (N,)
-    gram_row: np.ndarray  # (N,), scratch
-    spare_slots: np.ndarray  # scratch
     totals: Any  # a record of TOTALS: ||y||^2, that less mean^H H mean, log det H, and the multiplications so far
+    table: np.ndarray  # (L + slots, W)
+    diagonal: np.ndarray  # (W,)
+    columns: np.ndarray  # those of the support, in the order of their rows in the table
+    places: np.ndarray  # (N,): the row of each of those
+    spare_row: np.ndarray  # scratch
 
 
-@inner
+@inlined
 def abs2(z: Any) -> Any:
     return z.real * z.real + z.imag * z.imag
 
 
-@inner
+@inlined
 def add(support: Support, slot: int, j: int) -> None:
     """Put column j into an empty slot, unless rounding has made it depend on the support."""
     if not support.diagonal[j] > 0:
         return
-    table, L = support.table, len(support.correlations)
-    row, gram_row = table[L + slot], support.gram_row
+    table, L, size = support.table, len(support.correlations), support.totals.size
+    row, gram_row = table[L + size], support.spare_row
     _load_gram_row(support, j)
     copy(row, gram_row)
-    for other, i in enumerate(support.slots):
-        if i != EMPTY:
-            _subtract(row, gram_row[i], table[L + other])
-    for other, i in enumerate(support.slots):
-        if i != EMPTY:
-            row[i] = np.conj(table[L + other, j])
+    for other in range(size):
+        _subtract(row, gram_row[support.columns[other]], table[L + other])
+    for other in range(size):
+        row[support.columns[other]] = np.conj(table[L + other, j])
     _pivot(support, row, j)
-    support.slots[slot] = j
+    support.slots[slot], support.columns[size], support.places[j] = j, j, L + size
     support.totals.size += 1
 
 
-@inner
+@inlined
 def remove(support: Support, slot: int) -> None:
-    j, support.slots[slot] = support.slots[slot], EMPTY
+    """The table's last row fills the gap."""
     support.totals.size -= 1
-    _pivot(support, support.table[len(support.correlations) + slot], j)
+    table, L, size, j = support.table, len(support.correlations), support.totals.size, support.slots[slot]
+    gap, last = support.places[j], support.columns[size]
+    copy(support.spare_row, table[gap])
+    copy(table[gap], table[L + size])
+    support.slots[slot], support.columns[gap - L], support.places[last] = EMPTY, last, gap
+    _pivot(support, support.spare_row, j)
 
 
 @inner
@@ -72,60 +82,59 @@ def rebuild(support: Support, slots: np.ndarray, ridge: float) -> None:
     """Start afresh with these columns, which also sheds the rounding errors of earlier pivots."""
     totals = support.totals
     totals.ridge, totals.size, totals.residual, totals.log_det = ridge, 0, totals.energy, 0
-    fill(support.diagonal, 1 + ridge)
+    for n in range(len(support.diagonal)):
+        support.diagonal[n] = (1 + ridge) * (n < support.N)
     for snapshot in range(len(support.correlations)):
         copy(support.table[snapshot], support.correlations[snapshot])
-    copy(support.spare_slots, slots)
-    fill(support.slots, EMPTY)
-    for slot, j in enumerate(support.spare_slots):
+    for slot in range(len(support.slots)):
+        j, support.slots[slot] = slots[slot], EMPTY
         if j != EMPTY:
             add(support, slot, j)
 
 
-@inner
+@inlined
 def _pivot(support: Support, row: np.ndarray, j: int) -> None:
-    """Eliminate entry j, whose `row` is in no filled slot, from all the others."""
-    diagonal, totals, L = support.diagonal, support.totals, len(support.correlations)
+    """Eliminate entry j from the rows in use, of which its own `row` is none."""
+    table, diagonal, totals, L = support.table, support.diagonal, support.totals, len(support.correlations)
     inverse = 1 / diagonal[j]
-    for position in range(len(support.table)):
-        if position < L or support.slots[position - L] != EMPTY:
-            other, entry = support.table[position], support.table[position, j]
-            _subtract(other, entry * inverse, row)
-            other[j] = entry * abs(inverse)
-            if position < L:
-                totals.residual -= abs2(entry) * inverse
+    for snapshot in range(L):
+        totals.residual -= abs2(table[snapshot, j]) * inverse
+    for other in range(L + totals.size):
+        entry = table[other, j]
+        _subtract(table[other], entry * inverse, row)
+        table[other, j] = entry * abs(inverse)
     for n in range(len(row)):
         diagonal[n] -= abs2(row[n]) * inverse
         row[n] *= abs(inverse)
     diagonal[j] = -inverse
     totals.log_det -= math.log(abs(inverse))
-    totals.work += 2 * (totals.size + L) * len(row)
+    totals.work += 2 * (totals.size + L) * support.N
 
 
-@inner
+@inlined
 def _load_gram_row(support: Support, j: int) -> None:
     if len(support.gram):
-        copy(support.gram_row, support.gram[j])
+        copy(support.spare_row, support.gram[j])
     else:
-        fill(support.gram_row, 0)
+        fill(support.spare_row, 0)
         for m in range(len(support.Phi)):
-            _subtract(support.gram_row, -np.conj(support.Phi[m, j]), support.Phi[m])
+            _subtract(support.spare_row, -np.conj(support.Phi[m, j]), support.Phi[m])
         support.totals.work += support.Phi.size
 
 
-@inner
+@inlined
 def _subtract(target: np.ndarray, factor: Any, row: np.ndarray) -> None:
     for n in range(len(row)):
         target[n] -= factor * row[n]
 
 
-@inner
+@inlined
 def copy(target: np.ndarray, source: np.ndarray) -> None:
     for n in range(len(target)):
         target[n] = source[n]
 
 
-@inner
+@inlined
 def fill(target: np.ndarray, value: Any) -> None:
     for n in range(len(target)):
         target[n] = value

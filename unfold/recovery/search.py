@@ -15,6 +15,7 @@ BUDGET = 2.0**36  # multiplications for one vector: some ten seconds
 NOISE_SAMPLES = 2000  # a given noise variance counts as if it had been measured on so many samples
 ROWS_PER_NONZERO = 6  # what the prior of the activity expects, roughly
 FIRST_RIDGE = 2.0**-7
+WHOLE = 32  # entries that the kernel's loops take in one step, and to which rows are padded
 
 
 def search(measurement: Measurement, iterations: int | None = None, start: Solution | None = None) -> Solution:
@@ -39,13 +40,14 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     totals["energy"] = y_energy.numpy()
     x, moments = y.new_zeros(batch, L, N), y.real.new_zeros(batch, 3, N)
     rounds, mass = torch.zeros_like(capacity), torch.zeros_like(floor)
-    arrays = y.conj() @ dense, rows, floor, zeros, capacity, slots, ridge, x, moments, rounds, mass
+    arrays = _padded(y.conj() @ dense), rows, floor, zeros, capacity, slots, ridge, x, moments, rounds, mass
     vectors = kernel.Vectors(totals, *(array.contiguous().numpy() for array in arrays))
     limits, at_once = (iterations or PATIENCE, iterations or MOST_ROUNDS, BUDGET), 1 + 2**22 // (N * slots.shape[1])
 
     def work(first: int, last: int) -> None:
+        arguments = dense.numpy(), gram.numpy(), vectors, kernel.new_scratch(vectors)
         for begin in range(first, last, at_once):  # Ctrl-C is noticed only between calls
-            kernel.search_each(dense.numpy(), gram.numpy(), vectors, begin, min(begin + at_once, last), h, *limits)
+            kernel.search_each(*arguments, begin, min(begin + at_once, last), h, *limits)
 
     share(work, batch, 2000 * N)
 
@@ -68,7 +70,11 @@ def _on_cpu(Phi: Operator) -> tuple[Tensor, Tensor]:
     """The columns and their Gram matrix. If that would dwarf them it has no rows, and each is computed when needed."""
     dense = in_double(Phi.dense()).cpu().resolve_conj().contiguous()
     stored = max(4 * Phi.M, 4096 if Phi.shared else 0) >= Phi.N
-    return dense, (dense.mH @ dense).contiguous() if stored else dense.new_empty(len(dense), 0, Phi.N)
+    return dense, _padded(dense[..., : Phi.N * stored].mH @ dense)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, -rows.shape[-1] % WHOLE)).contiguous()
 
 
 def _start(start: Solution | None, capacity: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Speed of sequential VAMPire through `unfold.recover`, beside Algorithm 1 as printed, on the paper's problem.
 
-python benchmarks/sequential.py --device cpu     # against the NumPy reference, per trial and thread
+python benchmarks/sequential.py --device cpu     # against the NumPy reference, and on complex data
 python benchmarks/sequential.py --device cuda    # against the N x N algorithm, batched in double precision
 """
 
@@ -29,14 +29,14 @@ Solver = Callable[[Tensor, Tensor], Tensor]
 Trials = tuple[Tensor, Tensor, Tensor]
 
 
-def draw(trials: int, device: str) -> Trials:
+def draw(trials: int, device: str, dtype: torch.dtype = torch.float32) -> Trials:
     """A, x and y in single precision, with a new matrix and power profile for each trial."""
     generator = torch.Generator(device).manual_seed(0)
-    A = torch.randn(trials, M, N, generator=generator, device=device)
+    A = torch.randn(trials, M, N, generator=generator, device=device, dtype=dtype)
     A *= 0.2 ** (torch.rand(trials, 1, N, generator=generator, device=device).argsort() / (N - 1))
     A *= math.sqrt(N) / A.norm(dim=(1, 2), keepdim=True)
-    x = unfold.ternary(ACTIVITY).sample((trials, 1, N), torch.float32, generator, COUNT)
-    noise = math.sqrt(NOISE_VAR) * torch.randn(trials, M, generator=generator, device=device)
+    x = unfold.ternary(ACTIVITY).sample((trials, 1, N), dtype, generator, COUNT)
+    noise = math.sqrt(NOISE_VAR) * torch.randn(trials, M, generator=generator, device=device, dtype=dtype)
     return A, x[:, 0], (x @ A.mT)[:, 0] + noise
 
 
@@ -91,7 +91,7 @@ def measure(name: str, solve: Solver, trials: Trials, count: int | None = None, 
         estimate = solve(A, y)
         estimate[0, 0].item()  # waits for a GPU
         seconds.append((time.perf_counter() - start) * 1e6 / len(y))
-    ser = (reference.quantize(estimate.cpu().numpy(), COUNT) != x.cpu().numpy()).mean()
+    ser = (reference.quantize(estimate.real.cpu().numpy(), COUNT) != x.cpu().numpy()).mean()
     print(f"{name:34} {np.median(seconds):10.2f} s per million trials   SER {ser:.2e} on {len(y):,}", flush=True)
     return float(np.median(seconds))
 
@@ -106,6 +106,8 @@ def main() -> None:
         slow = measure("NumPy reference, ascending", numpy_reference, trials, 20)
         fast = measure(f"unfold, ascending, {threads} thread(s)", recover("ascending", PASSES), trials)
         print(f"{PASSES} ascending passes: {slow / fast / threads:.0f} times faster per trial and thread")
+        slower = measure("the same, complex", recover("ascending", PASSES), draw(len(trials[0]), "cpu", torch.cfloat))
+        print(f"Complex data take {slower / fast:.1f} times as long")
         return
 
     print(torch.cuda.get_device_name())

@@ -10,6 +10,8 @@ import torch
 from support import QUICK, nmse_db, small_problem, sparse_problem
 
 import unfold
+from unfold.formulas.sites import BOUNDED, VAMPIRE
+from unfold.layers.parts.crossovers import Crossover
 from unfold.layers.parts.m_step import Profile
 from unfold.layers.vamp import Vamp
 from unfold.methods import METHODS, solver, told
@@ -186,8 +188,9 @@ def test_untrained_models_equal_their_classical_solvers(model, method, is_comple
 
 
 def test_the_table_has_every_option_that_adds_a_module():
-    kinds = {type(module).__name__ for model in VARIANTS for module in untrained(model, small_problem()).modules()}
-    assert {"Controller", "Neighbours", "Profile", "BoundedCrossover", "VampireCrossover"} <= kinds
+    modules = [module for model in VARIANTS for module in untrained(model, small_problem()).modules()]
+    assert {"Controller", "Neighbours", "Profile"} <= {type(module).__name__ for module in modules}
+    assert {BOUNDED, VAMPIRE} <= {module.kind for module in modules if isinstance(module, Crossover)}
 
 
 @pytest.mark.parametrize("model", ["lamp_sbl", "lamp_sbl_paper", "vampire", "seq_vampire"])

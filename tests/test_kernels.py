@@ -16,7 +16,7 @@ from reference import vampire as reference
 
 import unfold
 from unfold.layers.parts import sequential as updates
-from unfold.layers.parts.crossovers import AbsCrossover, BoundedCrossover, KeepCrossover, VampireCrossover
+from unfold.layers.parts.crossovers import KINDS, Crossover
 from unfold.layers.parts.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
 from unfold.layers.slots import Delta, LearnedGains
@@ -74,13 +74,13 @@ def by_definition(layer, measurement, iterations):
 
 def assert_matches_definition(layer, measurement, iterations=2, tolerance=1e-7):
     states = by_kernel(layer, measurement, iterations), by_definition(layer, measurement, iterations)
-    for actual, expected in zip(*((s.x, s.x_var, s.active, *s.sites, *s.linear, *s.tally) for s in states)):
+    for actual, expected in zip(*((s.x, s.x_var, s.active, *s.sites, *s.linear[:3], *s.tally) for s in states)):
         if expected is not None:
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
 
-def sequential(prior=TERNARY, schedule=("ascending",), crossover=VampireCrossover, **options):
-    return SequentialVampire(crossover(prior, False), Schedule(*schedule), **options)
+def sequential(prior=TERNARY, schedule=("ascending",), crossover="vampire", is_complex=False, **options):
+    return SequentialVampire(Crossover(crossover, prior, is_complex), Schedule(*schedule), **options)
 
 
 @pytest.mark.parametrize(
@@ -91,14 +91,14 @@ def test_schedules(device, schedule):
     assert_matches_definition(sequential(schedule=schedule), draw(TERNARY, device=device)[0], iterations)
 
 
-@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover, BoundedCrossover])
+@pytest.mark.parametrize("crossover", KINDS)
 @pytest.mark.parametrize("prior", [TERNARY, MIXTURE, SMALL], ids=["ternary", "mixture", "small"])
 def test_priors_and_crossovers(device, prior, crossover):
     measurement, _ = draw(prior, shared=prior is MIXTURE, device=device)
     assert_matches_definition(sequential(prior, crossover=crossover), measurement)
 
 
-@pytest.mark.parametrize("crossover", [VampireCrossover, KeepCrossover, AbsCrossover, BoundedCrossover])
+@pytest.mark.parametrize("crossover", KINDS)
 def test_learned_gains_and_count(device, crossover):
     layer = sequential(crossover=crossover, gains=LearnedGains, count=3, refresh=True).double()
     layer.gains.theta.data.normal_(std=0.2, generator=torch.Generator().manual_seed(1))
@@ -181,7 +181,7 @@ def test_threads_give_the_same_answer(monkeypatch):
 
 
 def test_argsort_is_stable_and_always_a_permutation():
-    keys = torch.randint(20, (4, 50), generator=torch.Generator().manual_seed(0)).float()
+    keys = torch.randint(20, (4, 50), generator=torch.Generator().manual_seed(0)) - 10.0
     assert torch.equal(updates.argsort(keys), keys.argsort(stable=True))
     keys[:, ::3] = math.nan
     assert torch.equal(updates.argsort(keys).sort().values, torch.arange(50).expand(4, 50))
@@ -191,25 +191,76 @@ def test_rows_beyond_the_fused_factorisation():
     assert_matches_definition(sequential(), draw(TERNARY, (2, 140, 200))[0])
 
 
+QPSK = unfold.discrete([0, 1, 1j, -1, -1j], [0.8, 0.05, 0.05, 0.05, 0.05])
+
+
+def draw_any(prior, dtype, snapshots=1, size=SIZE, shared=False):
+    """More snapshots get more noise, so that some doubt is left to compare."""
+    (batch, M, N), generator, noise_rms = size, torch.Generator().manual_seed(0), 0.2 * math.sqrt(snapshots)
+    A = torch.randn(1 if shared else batch, M, N, generator=generator, dtype=dtype) / math.sqrt(M)
+    noise = torch.randn(batch, snapshots, M, generator=generator, dtype=dtype)
+    y = prior.sample((batch, snapshots, N), dtype, generator) @ A.mT + noise_rms * noise
+    return Measurement(y, Matrix(A), torch.full((1, 1, 1), noise_rms**2, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("crossover", KINDS)
+@pytest.mark.parametrize("snapshots", [1, 3])
+@pytest.mark.parametrize(
+    ("prior", "dtype"), [(QPSK, torch.complex128), (MIXTURE, torch.complex128), (MIXTURE, torch.float64)]
+)
+def test_complex_data_and_snapshots(prior, dtype, snapshots, crossover):
+    layer = sequential(prior, crossover=crossover, is_complex=dtype.is_complex)
+    assert_matches_definition(layer, draw_any(prior, dtype, snapshots, shared=prior is QPSK))
+
+
+def test_many_snapshots_do_not_outweigh_the_evidence_for_a_zero():
+    assert_matches_definition(sequential(), draw_any(TERNARY, torch.float64, 80))
+
+
+@pytest.mark.parametrize(("schedule", "size"), [(("minv",), SIZE), (("ascending",), (2, 140, 150))])
+def test_complex_data_where_variances_are_tracked_or_torch_factorises(schedule, size):
+    assert_matches_definition(sequential(QPSK, schedule, is_complex=True), draw_any(QPSK, torch.complex128, size=size))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("shared", [False, True])
+def test_learned_matrices(dtype, shared):
+    (_, M, N), generator = SIZE, torch.Generator().manual_seed(1)
+    slots = {"A": Delta(M, N, dtype.is_complex, 0.02), "B": Delta(N, M, dtype.is_complex, 0.02)}
+    layer = sequential(is_complex=dtype.is_complex, gains=LearnedGains, refresh=True, **slots).double()
+    for parameter in layer.parameters():
+        parameter.data.normal_(std=0.3, generator=generator)
+    assert_matches_definition(layer, draw_any(TERNARY, dtype, shared=shared))
+
+
+@torch.no_grad()
+def test_a_solve_that_may_not_wait_for_the_compiler_asks_once_and_takes_the_definition(monkeypatch):
+    layer, (measurement, _), declined = sequential(), draw(TERNARY), Mock(return_value=False)
+    monkeypatch.setattr("unfold.kernels.sequential_cpu.attempt", declined)
+    assert torch.equal(run(layer, measurement, 3).x, by_definition(layer, measurement, 3).x)
+    assert declined.call_count == 2  # to factorise and to update
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+def test_the_gpu_leaves_complex_data_snapshots_and_a_learned_filter_to_torch():
+    takes, A, y = import_module("unfold.kernels.sequential_gpu").takes, torch.ones(1, 4, 6), torch.ones(2, 1, 4)
+    assert takes(A, None, y)
+    assert not (takes(A + 0j, None, y + 0j) or takes(A, None, y.repeat(1, 2, 1)) or takes(A, A.mT, y))
+
+
 def test_gradients_take_the_definition():
     layer = sequential(gains=LearnedGains)
     run(layer, draw(TERNARY)[0], 1).x.square().sum().backward()
     assert layer.gains.theta.grad.any()
 
 
-@pytest.mark.parametrize("case", ["compiling", "complex", "snapshots", "learned B", "own crossover"])
+@pytest.mark.parametrize("case", ["compiling", "own crossover"])
 def test_other_cases_take_the_definition(monkeypatch, case):
     measurement, layer = draw(TERNARY)[0], sequential()
     if case == "compiling":
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    elif case == "complex":
-        measurement = measurement._replace(y=measurement.y + 0j, operator=measurement.operator.to(torch.complex128))
-    elif case == "snapshots":
-        measurement = measurement._replace(y=measurement.y.repeat(1, 2, 1))
-    elif case == "learned B":
-        layer = sequential(B=Delta(SIZE[2], SIZE[1], False, 1.0))
     else:
-        layer = sequential(crossover=type("Own", (AbsCrossover,), {}))
+        layer.crossover = type("Own", (Crossover,), {})("abs", TERNARY, False)
     with pytest.raises(NameError, match="_update_block"):
         by_kernel(layer, measurement, 1)
 
@@ -266,11 +317,11 @@ class CompileOnly:
 @pytest.mark.parametrize(
     ("crossover", "schedule", "dtype"),
     [
-        (VampireCrossover, "ascending", torch.float32),
-        (VampireCrossover, "minv", torch.float64),
-        (KeepCrossover, "natural", torch.float32),
-        (AbsCrossover, "natural", torch.float32),
-        (BoundedCrossover, "natural", torch.float32),
+        ("vampire", "ascending", torch.float32),
+        ("vampire", "minv", torch.float64),
+        ("keep", "natural", torch.float32),
+        ("abs", "natural", torch.float32),
+        ("bounded", "natural", torch.float32),
     ],
 )
 def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkeypatch):
@@ -281,6 +332,6 @@ def test_the_triton_kernels_compile_for_a_gpu(crossover, schedule, dtype, monkey
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(kernels, name, stand_in)
     monkeypatch.setattr(updates, "_device_kernels", lambda _: kernels)
-    layer = SequentialVampire(crossover(MIXTURE, False), Schedule(schedule))
+    layer = SequentialVampire(Crossover(crossover, MIXTURE, False), Schedule(schedule))
     unfold.recover(torch.ones(2, 50, 100), torch.ones(2, 50, dtype=dtype), layer, noise_var=1, iterations=1)
     assert all(stand_in.binaries[0].startswith(b"\x7fELF") for stand_in in stand_ins.values())

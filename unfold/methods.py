@@ -12,7 +12,7 @@ from unfold.layers.exact_sbl import ClassicalSbl, em_step, mackay_step
 from unfold.layers.ista import Lasso
 from unfold.layers.lmmse import Lmmse
 from unfold.layers.omp import Omp
-from unfold.layers.parts.crossovers import named_crossover
+from unfold.layers.parts.crossovers import Crossover
 from unfold.layers.parts.schedules import Schedule
 from unfold.layers.save_sbl import SaveSbl
 from unfold.layers.seq_vampire import SequentialVampire
@@ -32,11 +32,11 @@ def _vamp(prior: Prior | None = None, normalise: bool = True, step: float | None
 
 def _ep(prior: Prior, is_complex: bool, negative: str = "auto") -> Layer:
     require_choice("rule for negative variances", negative, ("auto", "keep", "abs", "bounded"))
-    return Vampire(named_crossover(negative, prior, is_complex, printed="keep"))
+    return Vampire(Crossover(negative, prior, is_complex, printed="keep"))
 
 
 def _vampire(prior: Prior, is_complex: bool, crossover: str = "auto") -> Layer:
-    return Vampire(named_crossover(crossover, prior, is_complex))
+    return Vampire(Crossover(crossover, prior, is_complex))
 
 
 def _seq_vampire(
@@ -48,7 +48,7 @@ def _seq_vampire(
     inner_iterations: int | None = None,
     crossover: str = "auto",
 ) -> Layer:
-    rule = named_crossover(crossover, prior, is_complex)
+    rule = Crossover(crossover, prior, is_complex)
     return SequentialVampire(rule, Schedule(schedule, subset, choice), inner_iterations=inner_iterations)
 
 

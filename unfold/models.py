@@ -13,7 +13,7 @@ from unfold.layers.amp_sbl import AmpSbl, PowerLawUpdate
 from unfold.layers.base import Layer
 from unfold.layers.exact_sbl import ExactSbl, LearnedStep
 from unfold.layers.ista import Ista
-from unfold.layers.parts.crossovers import named_crossover
+from unfold.layers.parts.crossovers import Crossover
 from unfold.layers.parts.m_step import Neighbours, PowerLaw, PowerLawGains, Profile
 from unfold.layers.parts.schedules import Schedule
 from unfold.layers.seq_vampire import SequentialVampire
@@ -97,7 +97,7 @@ def exact_sbl(facts: Facts, hidden: int, start: str = "whitened") -> Layer:
 
 def _site_slots(facts: Facts, learn_A: bool, learn_B: bool, crossover: str, count: bool) -> dict[str, Any]:
     return {
-        "crossover": named_crossover(crossover, facts.prior, facts.is_complex),
+        "crossover": Crossover(crossover, facts.prior, facts.is_complex),
         "gains": LearnedGains,
         "count": facts.non_zeros if count else None,
         **_matrices(facts, learn_A, learn_B, normalised=False),

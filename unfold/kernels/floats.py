@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numba.extending import overload
 
+from unfold import algebra
 from unfold.kernels.numba_tools import BARE, REORDERED
 
 INLINE: dict[str, Any] = {**BARE, "forceinline": True, "fastmath": REORDERED}
@@ -72,12 +73,18 @@ def _where(condition: Any, value: Any, other: Any) -> Any:
     return value if condition else other
 
 
+@inline
+def abs2(z: Any) -> Any:
+    return (np.conj(z) * z).real
+
+
 single_log, single_exp = _series(np.float32, np.int32, 4, 7)
 
 
 def _twins(log: Any, exp: Any) -> dict[Any, Any]:
     twins = {torch.log: log, torch.exp: exp, torch.sigmoid: inline(lambda value: ONE / (ONE + exp(-value)))}
     twins |= {torch.clamp: _clamp, torch.clamp_min: _clamp_min, torch.clamp_max: _clamp_max, torch.where: _where}
+    twins |= {algebra.abs2: abs2, torch.pow: inline(lambda value, power: value if power == ONE else value**power)}
     return twins | {torch.maximum: _clamp_min, torch.minimum: _clamp_max, torch.sqrt: np.sqrt}
 
 

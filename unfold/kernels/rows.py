@@ -1,19 +1,20 @@
-"""Small dense algebra for Numba, in double precision, on arrays padded with zeros to whole vector registers."""
+"""Small dense algebra for Numba, in double precision, on arrays padded with zeros to whole vector registers.
+
+A complex product is two real ones, on rows in which real and imaginary parts alternate.
+"""
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
-from unfold.kernels.numba_tools import OPTIONS
+from unfold.kernels.floats import inline
+from unfold.kernels.numba_tools import stage
 
 LANES = 8  # the doubles in the widest register; a row is a multiple of it, so that its loops need no scalar tail
 TILE = 4  # a product takes so many rows at once
 
 Array = np.ndarray
-njit: Any = numba.njit  # its stubs lack `_nrt`: no reference counting
-inlined = njit(**OPTIONS, _nrt=False, forceinline=True)
 
 
 def padded(rows: int, columns: int, dtype: torch.dtype) -> Array:
@@ -21,26 +22,40 @@ def padded(rows: int, columns: int, dtype: torch.dtype) -> Array:
     return torch.zeros(rows + -rows % TILE, columns + -columns % LANES, dtype=dtype).numpy()
 
 
-@inlined
+@inline
 def clear(matrix: Array) -> None:
     for i in range(matrix.size):
         matrix.flat[i] = 0
 
 
-@inlined
+@inline
 def product(out: Array, left: Array, right: Array) -> None:
-    """out = left right, for a small `out`."""
+    """out = left right, for an `out` of a few rows."""
+    parts, factors = out.itemsize // 8, left.view(np.float64)
     clear(out)
-    _add_real_product(out.view(np.float64), left.view(np.float64)[:, ::1], right.view(np.float64))
+    for part in range(parts - 1, -1, -1):
+        _add_real_product(out.view(np.float64), factors[:, part::parts], right.view(np.float64))
+        if part:
+            _times_i(out.view(np.float64))
 
 
-@inlined
+@inline
 def add_outer_products(out: Array, left: Array, right: Array) -> None:
-    """out += left^T right, for a few rows."""
-    _add_real_product(out.view(np.float64), left.view(np.float64)[:, ::1].T, right.view(np.float64))
+    """out += left^T right, for a `right` of a few rows, which is spoilt."""
+    parts, factors = out.itemsize // 8, left.view(np.float64)
+    for part in range(parts):
+        if part:
+            _times_i(right.view(np.float64))
+        _add_real_product(out.view(np.float64), factors[:, part::parts].T, right.view(np.float64))
 
 
-@njit(**OPTIONS, _nrt=False)
+@inline
+def _times_i(pairs: Array) -> None:
+    for n in range(pairs.size // 2):
+        pairs.flat[2 * n], pairs.flat[2 * n + 1] = -pairs.flat[2 * n + 1], pairs.flat[2 * n]
+
+
+@stage
 def _add_real_product(out: Array, left: Array, right: Array) -> None:
     """One row from each quarter of `out` at a time, with its factors in registers.
 
@@ -61,23 +76,23 @@ def _add_real_product(out: Array, left: Array, right: Array) -> None:
                 a[i, j], b[i, j], c[i, j], d[i, j] = first, second, third, fourth
 
 
-@inlined
+@inline
 def _four(row: Array, k: int) -> tuple:
     return row[k], row[k + 1], row[k + 2], row[k + 3]
 
 
-@inlined
+@inline
 def _sum(start: float, a: tuple, b: tuple) -> float:
     return start + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
-@inlined
+@inline
 def add_scaled(out: Array, factor: Any, row: Array) -> None:
     for j in range(len(out) // LANES * LANES):
         out[j] += factor * row[j]
 
 
-@njit(**OPTIONS | {"fastmath": {"contract", "reassoc"}}, _nrt=False, forceinline=True)
+@inline
 def dot(u: Array, row: Array) -> Any:
     """u^H row."""
     total = 0.0
@@ -86,20 +101,20 @@ def dot(u: Array, row: Array) -> Any:
     return total
 
 
-@inlined
+@inline
 def conjugate(out: Array, row: Array, factor: float = 1.0) -> None:
     """out = factor conj(row), where either may lack the padding."""
     for j in range(min(len(out), len(row))):
         out[j] = factor * np.conj(row[j])
 
 
-@inlined
+@inline
 def copy(out: Array, row: Array) -> None:
     for j in range(min(len(out), len(row))):
         out[j] = row[j]
 
 
-@inlined
+@inline
 def invert(matrix: Array, size: int) -> None:
     """Gauss-Jordan elimination in place. A positive definite matrix needs no pivoting, and any other becomes NaN."""
     for k in range(size):

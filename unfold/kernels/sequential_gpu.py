@@ -17,19 +17,17 @@ import triton.language as tl
 from torch import Tensor
 
 from unfold.algebra import in_double
+from unfold.formulas import sites as site_formulas
 from unfold.kernels import sequential
-from unfold.kernels.sequential import Linear, RuleArrays, Sites
+from unfold.kernels.sequential import Linear, RuleArrays, RuleGains, Sites
+from unfold.kernels.triton_formulas import on_triton
 from unfold.priors import Posterior
 
-MAX_ROWS = MAX_FACTORISED_ROWS = 128  # a larger C^-1 does not fit the registers of a multiprocessor
+MAX_FACTORISED_ROWS = 128  # a larger C^-1 does not fit the registers of a multiprocessor
 REGISTERS = {64: 168}  # per thread, by width: a pass mostly waits, so six programs per multiprocessor beat four
 
-VAMPIRE, KEEP, BOUNDED = map(tl.constexpr, (sequential.VAMPIRE, sequential.KEEP, sequential.BOUNDED))
-EPSILON = tl.constexpr(torch.finfo(torch.float64).eps)
-VAR_FLOOR, REACH = tl.constexpr(sequential.VAR_FLOOR), tl.constexpr(sequential.REACH)
-LEAST_RATIO, NEGATIVE_WEIGHT = tl.constexpr(sequential.LEAST_RATIO), tl.constexpr(sequential.NEGATIVE_WEIGHT)
-TABLE_LOW, TABLE_HIGH = map(tl.constexpr, sequential.TABLE_RANGE)
-LAST_KNOT = tl.constexpr(sequential.TABLE_SIZE - 1)
+EPSILON, LEAST_GAP = tl.constexpr(sequential.EPSILON), tl.constexpr(sequential.LEAST_GAP)
+formulas = on_triton(site_formulas)
 
 
 def can_launch(device: torch.device) -> bool:
@@ -42,16 +40,22 @@ def can_launch(device: torch.device) -> bool:
     return True
 
 
-def factorise(A: Tensor, noise_var: Tensor, sites: Sites, linear: Linear) -> None:
+def takes(A: Tensor, B: Tensor | None, y: Tensor) -> bool:
+    return A.shape[1] <= MAX_FACTORISED_ROWS and B is None and y.shape[1] == 1 and not y.is_complex()
+
+
+def factorise(A: Tensor, noise_var: Tensor, sites: Sites, linear: Linear) -> bool:
     """Fill `linear`, whose residual holds y."""
     with torch.cuda.device_of(A):
         _factorise[(len(noise_var),)](A, noise_var, *sites, linear.inverse, linear.residual, **_sizes(A))
     _measure(A, linear)
+    return True
 
 
 def update(
-    A: Tensor, order: Tensor, rule: RuleArrays, start: Tensor, posterior: Posterior, sites: Sites, linear: Linear
-) -> None:
+    A: Tensor, B: None, order: Tensor, rule: RuleArrays, start: Tensor,
+    posterior: Posterior, sites: Sites, linear: Linear,
+) -> bool:  # fmt: skip
     """Update `posterior`, `sites` and `linear` in place, from C^-1 = `start`."""
     tracked = linear.s if order.shape[1] == 1 else None
     sizes = _sizes(A)
@@ -61,10 +65,11 @@ def update(
     with torch.cuda.device_of(A):
         _update[(len(order),)](
             A, order, *rule, start, *posterior, *sites, linear.inverse, linear.residual, tracked,
-            T=order.shape[1], K=len(rule.components), maxnreg=registers, **sizes,
+            T=order.shape[1], K=len(rule.components), TABLE=len(rule.table), maxnreg=registers, **sizes,
         )  # fmt: skip
     if tracked is None:
         _measure(A, linear)
+    return True
 
 
 def _measure(A: Tensor, linear: Linear) -> None:
@@ -127,6 +132,7 @@ def _update(
     A, order, KIND: tl.constexpr, gains, scale, components, table, log_odds_shift, start,
     x, x_var, active, site_mean, site_var, inverse, residual, tracked,
     A_stride, M: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr, T: tl.constexpr, K: tl.constexpr,
+    TABLE: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = x.dtype.element_ty
     vector, rows = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
@@ -154,7 +160,10 @@ def _update(
         r = old_mean + (q * unit).to(dtype) * error_var  # (10)
         r_var = temperature * tl.maximum((1 - var * s).to(dtype) * error_var, old_var * EPSILON)
         estimate, estimate_var, probability = _denoise(r, r_var, log_odds, components, K)
-        new_mean, new_var = _crossover(estimate, estimate_var, r, r_var, old_mean, old_var, gains, table, ceiling, KIND)
+        factor = _look_up(r_var, table, TABLE) if TABLE > 1 else 0.0
+        seen = formulas.Denoised(estimate_var, r_var, estimate * estimate, (estimate - r) * (estimate - r), factor)
+        push, keep, new_var = formulas.crossover(KIND, seen, old_var, _gains(gains), 1.0, ceiling, LEAST_GAP)
+        new_mean = formulas.site_mean(estimate, r, old_mean, push, keep)
         new_mean, new_var = new_mean * unit, new_var * unit * unit
 
         weight = (new_var - var) / (1 + (new_var - var) * s)
@@ -174,70 +183,27 @@ def _update(
 
 @triton.jit
 def _denoise(r, r_var, log_odds, components, K: tl.constexpr):
-    """`Prior.denoise`. The evidence of the components so far, over that of zero, is `mass` exp(`top`)."""
-    precision = 1 / r_var
-    top, mean, var = _component(r, r_var, precision, components)
-    mass = tl.full((), 1, r.dtype)
+    mixture = _component(r, r_var, components)
     for k in tl.static_range(1, K):
-        log_ratio, next_mean, next_var = _component(r, r_var, precision, components + 3 * k)
-        lesser = tl.exp(-tl.abs(log_ratio - top))
-        rest, share = tl.where(log_ratio > top, mass * lesser, mass), tl.where(log_ratio > top, 1.0, lesser)
-        top, mass = tl.maximum(top, log_ratio), rest + share
-        rest, share = rest / mass, share / mass
-        var = rest * var + share * (next_var + rest * (next_mean - mean) * (next_mean - mean))
-        mean = rest * mean + share * next_mean
-    odds = mass * tl.exp(tl.minimum(tl.maximum(log_odds + top, -40.0), 40.0))
-    idle = 1 / (1 + odds)
-    active = odds * idle
-    return active * mean, active * (var + idle * mean * mean), active
+        mixture = formulas.merged(mixture, _component(r, r_var, components + 3 * k))
+    active, var = formulas.sparse(log_odds + mixture.top, mixture.mass, mixture.mean * mixture.mean, mixture.var)
+    return active * mixture.mean, var, active
 
 
 @triton.jit
-def _component(r, r_var, precision, component):
-    """The log-ratio of one Gaussian's evidence over that of zero, and its posterior mean and variance."""
-    log_weight, mean = tl.load(component), tl.load(component + 1)
-    var = tl.load(component + 2)
-    offset, total_precision = r - mean, 1 / (r_var + var)
-    misfit = offset * offset * total_precision + tl.log(1 + var * precision)
-    gain = var * total_precision
-    return log_weight + 0.5 * (r * r * precision - misfit), mean + gain * offset, gain * r_var
+def _component(r, r_var, values):
+    return formulas.component(r, r_var, tl.load(values), tl.load(values + 1), tl.load(values + 2), 0.5)
 
 
 @triton.jit
-def _crossover(x, x_var, r, r_var, old_mean, old_var, gains, table, ceiling, KIND: tl.constexpr):
-    """`Crossover.forward`."""
-    push_gain, var_gain = tl.load(gains + 1), tl.load(gains + 2)
-    spread, keep_mean = tl.load(gains + 3), tl.load(gains + 4)
-    var_step = tl.load(gains + 5)
-    unfloored, x_var, away = x_var, tl.maximum(x_var, VAR_FLOOR), push_gain * (x - r)
-    if KIND == BOUNDED:
-        gap, least = 1 - unfloored / r_var, LEAST_RATIO * _look_up(r_var, table) * r_var
-        gap = tl.maximum(tl.maximum(gap, -NEGATIVE_WEIGHT * spread * gap), unfloored / ceiling)
-        var = tl.minimum(tl.maximum(tl.maximum(unfloored / gap, least), VAR_FLOOR), ceiling)
-        var /= tl.maximum(tl.abs(var / r_var * (x - r)) / tl.sqrt(ceiling * REACH * REACH + x * x), 1.0)
-        mean, var = x + var / r_var * away, var_gain * var
-    elif KIND == VAMPIRE:
-        push = _look_up(r_var, table) * away
-        mean, var = x + push, var_gain * x_var + spread * push * push
-    elif KIND == KEEP:
-        gap = r_var - x_var
-        ratio = x_var / tl.maximum(gap, 2.0**-26 * r_var)
-        mean, var = tl.where(gap > 0, x + ratio * away, old_mean), tl.where(gap > 0, var_gain * ratio * r_var, old_var)
-    else:
-        share, width = x_var / r_var, 0.02 * spread
-        ratio = share / tl.sqrt((1 - share) * (1 - share) + width * width)
-        mean, var = x + ratio * away, var_gain * ratio * r_var
-    if var_step != 1:
-        var = old_var * tl.exp(var_step * tl.log(var / old_var))
-    return mean + keep_mean * (old_mean - mean), var
+def _gains(at):
+    return RuleGains(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5))
 
 
 @triton.jit
-def _look_up(r_var, table):
-    """`VampireCrossover.factor`."""
-    place = (tl.log(r_var) - TABLE_LOW) * LAST_KNOT / (TABLE_HIGH - TABLE_LOW)
-    place = tl.minimum(tl.where(place > 0, place, 0.0), LAST_KNOT)
-    knot = tl.minimum(place.to(tl.int32), LAST_KNOT - 1)
+def _look_up(r_var, table, SIZE: tl.constexpr):
+    place = formulas.table_place(r_var)
+    knot = tl.minimum(place.to(tl.int32), SIZE - 2)
     left, right = tl.load(table + knot), tl.load(table + knot + 1)
     return tl.exp(left + (place - knot) * (right - left))
 

@@ -3,8 +3,8 @@
 The paper's rank-one updates (15), (16) are applied to C^-1, which is M x M, and always in double precision: single
 precision fails from about 50 dB on. Coordinates go in blocks, so that a large C^-1 is touched once per block.
 
-A kernel applies when no gradient is needed and nothing is being traced, for real data with one snapshot, B = A^T, gains
-that the batch shares, the built-in prior and crossovers, and as many rows as the device's kernel takes.
+A kernel applies when no gradient is needed and nothing is being traced, for gains that the batch shares, the built-in
+prior and crossovers, and the problems that the device's kernel takes.
 """
 
 import math
@@ -14,19 +14,18 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unfold.algebra import abs2, in_double, product
 from unfold.formulas import Scalar
-from unfold.kernels.sequential import Linear, RuleArrays, Sites
+from unfold.kernels.sequential import Linear, RuleArrays, RuleGains, Sites
 from unfold.layers.parts import gaussian
-from unfold.layers.parts.crossovers import CROSSOVERS, Crossover, SiteGains, VampireCrossover
+from unfold.layers.parts.crossovers import Crossover, SiteGains
 from unfold.priors import Posterior, Prior
 
 BLOCK = 20
-KINDS = list(CROSSOVERS.values())  # as the kernels number them
-COUNTED_KEYS = 256  # sorting by counting takes N^2 steps
 
 
 class Rule(NamedTuple):
@@ -38,31 +37,31 @@ class Rule(NamedTuple):
 
     def is_built_in(self) -> bool:
         shared_gains = not any(isinstance(gain, Tensor) and gain.dim() for gain in self.gains)
-        return shared_gains and type(self.crossover) in KINDS and type(self.crossover.prior) is Prior
+        return shared_gains and type(self.crossover) is Crossover and type(self.crossover.prior) is Prior
 
-    def arrays(self) -> RuleArrays:
+    def arrays(self, dtype: torch.dtype) -> RuleArrays:
         crossover, gains, shift = self
         prior, unit, device = crossover.prior, math.sqrt(crossover.prior.active_power), shift.device
-        used = gains.temperature, gains.push, gains.var, gains.spread, gains.keep_mean, gains.var_step
+        used = [getattr(gains, name) for name in RuleGains._fields]
         components = tuple((math.log(weight), mean / unit, var / unit**2) for weight, mean, var in prior.components)
         return RuleArrays(
-            KINDS.index(type(crossover)),
+            crossover.kind,
             torch.stack([in_double(gain) if isinstance(gain, Tensor) else _constant(gain, device) for gain in used]),
             _constant((unit, 1 / unit, prior.log_odds, prior.largest_power / unit**2), device),
-            _constant(components, device),
-            in_double(crossover.table) if isinstance(crossover, VampireCrossover) else _constant((0.0,), device),
+            _constant(components, device, dtype),
+            _constant((0.0,), device) if crossover.table is None else in_double(crossover.table),
             shift.contiguous(),
         )
 
 
 def factorise(A: Tensor, y: Tensor, noise_var: Tensor, sites: Sites, with_s: bool) -> Linear:
     """The linear stage from scratch: lines 2 and 3 of Algorithm 1."""
-    (batch, _, M), noise_var, kernels = y.shape, in_double(noise_var), _kernels(A, y, noise_var, *sites)
+    (batch, _, M), noise_var, kernels = y.shape, in_double(noise_var), _kernels(A, None, y, noise_var, *sites)
     if kernels and M <= kernels.MAX_FACTORISED_ROWS:
         residual, s = _copy(in_double(y)), sites.var.new_empty(sites.var.shape) if with_s else None
         linear, sites = Linear(residual.new_empty(batch, M, M), residual, s), Sites(*map(_copy, sites))
-        kernels.factorise(A.contiguous(), noise_var.expand(batch, 1, 1).contiguous(), sites, linear)
-        return linear
+        if kernels.factorise(A.contiguous(), noise_var.expand(batch, 1, 1).contiguous(), sites, linear):
+            return linear
 
     A = in_double(A)
     factor = gaussian.covariance_factor(A, sites.var, noise_var)
@@ -74,14 +73,15 @@ def factorise(A: Tensor, y: Tensor, noise_var: Tensor, sites: Sites, with_s: boo
 def update(
     A: Tensor, B: Tensor | None, order: Tensor, rule: Rule, posterior: Posterior, sites: Sites, linear: Linear
 ) -> tuple[Posterior, Sites, Linear]:
-    """Lines 7 to 19 of Algorithm 1, for the distinct coordinates in `order` (batch, T). B is (1, N, M) or A^H."""
-    kernels = _kernels(A, linear.residual, linear.inverse, rule.log_odds_shift, *rule.gains, *posterior, *sites)
-    if kernels and B is None and rule.is_built_in():
+    """Lines 7 to 19 of Algorithm 1, for the distinct coordinates in `order` (batch, T). B is A^H if None."""
+    kernels = _kernels(A, B, linear.residual, linear.inverse, rule.log_odds_shift, *rule.gains, *posterior, *sites)
+    if kernels and rule.is_built_in() and not linear.by_torch:
         # The kernels update these copies in place. Only C^-1 is worth reading from one tensor and writing to another.
-        (start, residual, s), posterior, sites = linear, Posterior(*map(_copy, posterior)), Sites(*map(_copy, sites))
-        linear = Linear(start.new_empty(start.shape), _copy(residual), None if s is None else _copy(s))
-        kernels.update(A.contiguous(), order.contiguous(), rule.arrays(), start.contiguous(), posterior, sites, linear)
-        return posterior, sites, linear
+        start, residual, s = linear.inverse.contiguous(), _copy(linear.residual), linear.s
+        fresh = Linear(torch.empty_like(start), residual, None if s is None else _copy(s))
+        after = Posterior(*map(_copy, posterior)), Sites(*map(_copy, sites)), fresh
+        if kernels.update(A.contiguous(), B, order.contiguous(), rule.arrays(residual.dtype), start, *after):
+            return after
 
     for block in order.split(BLOCK, -1):
         old = Sites(*(_take(field, block) for field in sites))
@@ -99,17 +99,23 @@ def update(
         s = linear.s
         if s is not None:
             s = s - ((solved.mT @ in_double(A).conj()) * (correction @ in_double(A))).real.sum(1, keepdim=True)
-        linear = Linear(linear.inverse - solved @ correction, linear.residual - (new.mean - old.mean) @ columns.mT, s)
+        residual = linear.residual - (new.mean - old.mean) @ columns.mT
+        linear = Linear(linear.inverse - solved @ correction, residual, s, by_torch=True)
         posterior = Posterior(*(_put(field, block, part) for field, part in zip(posterior, block_posterior)))
         sites = Sites(*(_put(field, block, part) for field, part in zip(sites, new)))
     return posterior, sites, linear
 
 
 def argsort(keys: Tensor) -> Tensor:
-    """A stable sort of each row. Torch's takes a tenth of an ascending pass's time on the CPU."""
-    if _is_tracing() or not keys.is_cpu or keys.shape[1] > COUNTED_KEYS:
+    """A stable sort of each row. Torch's takes a tenth of an ascending pass's time on the CPU.
+
+    NumPy sorts integers in vector registers, so each key's last bits give way to its index.
+    """
+    if _is_tracing() or not keys.is_cpu:
         return keys.argsort(stable=True)
-    return import_module("unfold.kernels.sequential_cpu").argsort(in_double(keys.detach()).contiguous())
+    bits, mask = in_double(keys).numpy(force=True).view(np.int64), (1 << keys.shape[1].bit_length()) - 1
+    ranked = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)  # negative floats count backwards
+    return torch.from_numpy(np.sort(ranked & ~mask | np.arange(keys.shape[1])) & mask)
 
 
 def _update_block(gram: Tensor, q: Tensor, old: Sites, rule: Rule) -> tuple[Posterior, Sites, Tensor, Tensor]:
@@ -153,15 +159,15 @@ def _is_tracing() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def _kernels(A: Tensor, y: Tensor, *others: Scalar) -> ModuleType | None:
+def _kernels(A: Tensor, B: Tensor | None, y: Tensor, *others: Scalar) -> ModuleType | None:
     """The kernels that can take these inputs, if any."""
-    tensors = [value for value in (A, y, *others) if isinstance(value, Tensor)]
+    tensors = [value for value in (A, B, y, *others) if isinstance(value, Tensor)]
     if _is_tracing() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return None
-    if y.shape[1] > 1 or any(tensor.dtype not in (torch.float32, torch.float64) for tensor in tensors):
+    if any(torch.finfo(tensor.dtype).bits < 32 for tensor in tensors):
         return None
     kernels = _device_kernels(A.device)
-    return kernels if kernels and A.shape[1] <= kernels.MAX_ROWS else None
+    return kernels if kernels and kernels.takes(A, B, y) else None
 
 
 @cache
@@ -176,9 +182,9 @@ def _device_kernels(device: torch.device) -> ModuleType | None:
 
 
 @lru_cache(maxsize=1024)
-def _constant(values: float | tuple, device: torch.device) -> Tensor:
+def _constant(values: float | tuple, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """Kept, because a copy to the GPU would make every iteration wait for the one before it."""
-    return torch.tensor(values, dtype=torch.float64, device=device)
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -83,6 +83,11 @@ def lamp_sbl(facts: Facts, learn_A: bool, learn_B: bool, ridge: float, neighbour
     return AmpSbl("columns", B_start=_ridge(ridge), update=update, gains=LearnedGains, **matrices)
 
 
+def lamp_sbl_sparse(facts: Facts, ridge: float, cut: float) -> Layer:
+    require(0 < cut < 1, f"model.cut must lie in (0, 1), not {cut}")
+    return AmpSbl("columns", B_start=_ridge(ridge), update=PowerLawUpdate(PowerLaw(cut=cut)), gains=LearnedGains)
+
+
 def lamp_sbl_paper(facts: Facts, learn_A: bool, learn_B: bool, start: str) -> Layer:
     return AmpSbl(start, **_matrices(facts, learn_A, learn_B, normalised=start != "paper"))
 
@@ -147,6 +152,7 @@ class Model(NamedTuple):
 
 MODELS = {
     "lamp_sbl": Model(lamp_sbl, ("amp_sbl", "save_sbl", "vamp")),
+    "lamp_sbl_sparse": Model(lamp_sbl_sparse, ("amp_sbl", "omp", "vamp")),
     "lamp_sbl_paper": Model(lamp_sbl_paper, ("amp_sbl", "save_sbl")),
     "vamp_sbl": Model(vamp_sbl, ("uamp_sbl", "vamp", "omp")),
     "exact_sbl": Model(exact_sbl, ("mackay_sbl", "em_sbl", "omp")),

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unfold.kernels.floats import ONE
 from unfold.kernels.numba_tools import attempt, stage
 from unfold.kernels.threads import share
 
@@ -47,6 +46,10 @@ def real_form(A: Tensor, interleaved: bool = False) -> np.ndarray:
     W = torch.stack([torch.stack([block.T for block in row], 1) for row in blocks])  # (parts, N, parts, M)
     W = W.transpose(0, 1) if interleaved else torch.nn.functional.pad(W, (0, 0, 0, 0, 0, -A.shape[1] % PADDING))
     return padded(W).reshape(W.shape[0] * W.shape[1], -1)
+
+
+def stacked(matrices: list[np.ndarray]) -> np.ndarray:
+    return torch.stack([*map(torch.from_numpy, matrices)]).numpy()
 
 
 def is_small(W: np.ndarray) -> bool:
@@ -85,17 +88,13 @@ def zeros(shape: tuple[int, int, int, int], like: np.ndarray) -> np.ndarray:
 
 
 @stage
-def scale_down(y: np.ndarray, scaled: np.ndarray) -> float:
-    """One vector (snapshots, M) over its sum of magnitudes, which is returned. After that no square can overflow."""
+def size_of(y: np.ndarray) -> float:
+    """The sum of one vector's magnitudes, or 1. Over that, no square can overflow."""
     size = 0.0
     for snapshot in range(len(y)):
         for m in range(y.shape[1]):
             size += abs(y[snapshot, m])
-    size = size if size != 0 else ONE
-    for snapshot in range(len(y)):
-        for m in range(y.shape[1]):
-            scaled[snapshot, m] = y[snapshot, m] / size
-    return size
+    return size if size != 0 else 1.0
 
 
 @stage

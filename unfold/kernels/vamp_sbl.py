@@ -92,7 +92,10 @@ def _rotated(A: Rotated, y: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     (count, L, width), rows = y.shape, A.rows.shape[1]
     scaled, rotated = tiles.zeros((1, count, L, width), y)[0], tiles.zeros((1, count, L, A.U.shape[1]), y)[0]
     for v in range(count):
-        sizes[v] = tiles.scale_down(y[v], scaled[v])
+        sizes[v] = size = tiles.size_of(y[v])
+        for snapshot in range(L):
+            for m in range(width):
+                scaled[v, snapshot, m] = y[v, snapshot, m] / size
     whole, part = scaled.reshape(count * L, width), rotated.reshape(count * L, -1)
     np.dot(whole, A.U, part)
     if A.rest_row >= 0:

@@ -1,5 +1,6 @@
 """AMP-SBL and its unfolded forms (Thomas, Mundlamuri, Murthy and Kountouris, Algorithm 1)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,14 @@ from torch import Tensor, nn
 
 from unfold.algebra import product, squared_norm, total
 from unfold.formulas import Scalar
-from unfold.layers.base import Layer
-from unfold.layers.parts.m_step import PAPER_POWER, PowerLaw, Shrinkage, Start, em_prior_var, em_variance
+from unfold.formulas.amp_sbl import PAPER_POWER, measured_var
+from unfold.layers.base import Fused, Layer
+from unfold.layers.parts.m_step import PowerLaw, Shrinkage, Start, em_prior_var, em_variance, is_plain
 from unfold.layers.slots import Adjoint, Gains, LearnedGains
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
+
+LARGEST_GRAM = 2**22  # real numbers: the rows of a larger one come from memory no sooner than a dense product
 
 
 class AmpSblState(NamedTuple):
@@ -61,11 +66,9 @@ class PowerLawUpdate(nn.Module):
         self.gains = LearnedGains(ErrorGains())
 
     def forward(self, r: Tensor, residual: Tensor, state: AmpSblState, measurement: Measurement) -> Update:
-        r_var = self.gains().r_var * squared_norm(r - state.x) / measurement.operator.N + 1e-14
-        unit_power = PAPER_POWER**-0.5
-        return Update(
-            self.m_step(r * unit_power, r_var * unit_power**2), r_var, squared_norm(residual) / measurement.operator.M
-        )
+        M, N = measurement.operator.M, measurement.operator.N
+        r_var = measured_var(self.gains().r_var, squared_norm(r - state.x), N)
+        return Update(self.m_step(r / PAPER_POWER**0.5, r_var / PAPER_POWER), r_var, squared_norm(residual) / M)
 
 
 class AmpSbl(Layer):
@@ -114,3 +117,24 @@ class AmpSbl(Layer):
 
     def variances(self, state: AmpSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return state.x_var, state.noise_var
+
+    def fused(self, layers: Sequence[Layer], A: Operator) -> Fused | None:
+        if not all(type(layer) is AmpSbl and layer.has_kernel() for layer in layers):
+            return None
+        from unfold.layers.fused.lamp_sbl import FusedLampSbl
+
+        return FusedLampSbl(layers, A, self.runs_by_gram(layers, A.N * (1 + A.dtype.is_complex)))
+
+    def has_kernel(self) -> bool:
+        return self.start.name == "columns" and type(self.update) is PowerLawUpdate and is_plain(self.update.m_step)
+
+    def runs_by_gram(self, layers: Sequence[Layer], N: int) -> bool:
+        """Whether all these layers have exact zeros, A itself and this one's B, and B A is not too large."""
+        return N * N <= LARGEST_GRAM and all(
+            isinstance(layer, AmpSbl)
+            and layer.has_kernel()
+            and layer.update.m_step.cut > 0
+            and type(layer.A) is type(layer.B) is nn.Identity
+            and layer.B_start is self.B_start
+            for layer in layers
+        )

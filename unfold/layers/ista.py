@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from unfold.algebra import energy, or_one, squared_norm
 from unfold.formulas import Scalar
+from unfold.formulas.amp_sbl import PAPER_POWER
 from unfold.layers.base import Layer
-from unfold.layers.parts.m_step import PAPER_POWER
 from unfold.layers.parts.threshold import soft_threshold
 from unfold.layers.slots import Gains
 from unfold.measurement import Measurement

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from unfold.algebra import energy, reals_per_entry
 from unfold.errors import require_choice
 from unfold.formulas import power_law as formulas
+from unfold.formulas.amp_sbl import PAPER_POWER
 from unfold.formulas.power_law import PowerLawGains
 from unfold.layers.slots import LearnedGains, Slot
 from unfold.measurement import Measurement
 
 HYPER = 1e-10  # a = b = c = d of the Gamma hyperpriors
-PAPER_POWER = 0.1  # E|x_n|^2 on the problem for which alpha = gamma = 1 is the published start
 
 
 def em_variance(expected_energy: Tensor, count: Tensor | int = 1) -> Tensor:

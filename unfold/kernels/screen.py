@@ -81,7 +81,8 @@ def screen(
 def _energies(x: np.ndarray, x_energy: np.ndarray) -> Any:
     """Of each entry, averaged over the snapshots. Returns their sum."""
     each, total = x.dtype.type(1 / len(x)), ZERO
-    for snapshot, row in enumerate(x):
+    for snapshot in range(len(x)):
+        row = x[snapshot]
         if len(row) == len(x_energy):
             for n in range(len(x_energy)):
                 x_energy[n] = each * row[n] * row[n] + (x_energy[n] if snapshot else ZERO)

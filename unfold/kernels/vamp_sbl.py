@@ -91,11 +91,7 @@ def _rotated(A: Rotated, y: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """U^H y as (vectors, D, rows), for each y over its size."""
     (count, L, width), rows = y.shape, A.rows.shape[1]
     scaled, rotated = tiles.zeros((1, count, L, width), y)[0], tiles.zeros((1, count, L, A.U.shape[1]), y)[0]
-    for v in range(count):
-        sizes[v] = size = tiles.size_of(y[v])
-        for snapshot in range(L):
-            for m in range(width):
-                scaled[v, snapshot, m] = y[v, snapshot, m] / size
+    _scale_down(y, sizes, scaled)
     whole, part = scaled.reshape(count * L, width), rotated.reshape(count * L, -1)
     np.dot(whole, A.U, part)
     if A.rest_row >= 0:
@@ -106,6 +102,15 @@ def _rotated(A: Rotated, y: np.ndarray, sizes: np.ndarray) -> np.ndarray:
                 outside += (whole[row, m] - inside[row, m]) ** 2
             part[row, A.rest_row] = np.sqrt(outside / max(A.rows[1, A.rest_row], ONE))
     return rotated.reshape(count, -1, rows)
+
+
+@stage
+def _scale_down(y: np.ndarray, sizes: np.ndarray, scaled: np.ndarray) -> None:
+    for v in range(len(y)):
+        sizes[v] = size = tiles.size_of(y[v])
+        for snapshot in range(y.shape[1]):
+            for m in range(y.shape[2]):
+                scaled[v, snapshot, m] = y[v, snapshot, m] / size
 
 
 @stage

@@ -4,12 +4,13 @@ import re
 
 import torch
 
-from unfold.errors import require
+from unfold.errors import InputError, require
 
 
 def require_served(device: torch.device, what: str) -> None:
     """Other devices, such as Apple's GPUs, lack the double precision that the solvers need."""
-    require(device.type in ("cpu", "cuda"), f"{what} is on {device}, but only cpu and cuda work: move it with .cpu()")
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"{what} is on {device}, but only cpu and cuda work: move it with .cpu()")
 
 
 def pick_device(name: str | torch.device) -> torch.device:

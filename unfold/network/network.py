@@ -168,7 +168,7 @@ class Network(nn.Module):
     def _by_kernel(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor | None:
         if self._compiled or not (y.is_cpu and len(y)) or (y.requires_grad and torch.is_grad_enabled()):
             return None
-        kernel = fused(self.stack(), self.operator(self.device).to(dtype))
+        kernel = fused(self.stack(), self.operator(self.device).to(dtype), depth)
         if (answers := kernel and kernel(as_array(y, dtype), Job(depth, True))) is None:
             return None
         return self._signal(torch.from_numpy(answers.x))
@@ -207,7 +207,7 @@ class Network(nn.Module):
             return solution.flagged(familiarity.rejects(solution.x, chunk), Status.MISFIT)
 
         def at_once() -> dict[str, Any] | None:
-            kernel = fused(self.stack(), operator) if y.is_cpu and dtype == result_dtype else None
+            kernel = fused(self.stack(), operator, depth) if y.is_cpu and dtype == result_dtype else None
             fields = kernel and screened(kernel, as_array(batch, dtype), Job(depth, True, facts.snapshots))
             if fields is not None:
                 chunks = torch.from_numpy(fields["x"]).split(size), batch.to(dtype).split(size)

@@ -14,24 +14,27 @@ from unfold.machine.arithmetic import plain_arithmetic
 from unfold.operators.base import Operator
 
 
-def fused(layers: Sequence[Layer], A: Operator) -> Fused | None:
-    """The kernel of these layers on A, if they have one, and neither autograd nor a hook has to see them run."""
+def fused(layers: Sequence[Layer], A: Operator, depth: int) -> Fused | None:
+    """The kernel of these layers on A, if they have one, and neither autograd nor a hook has to see them run.
+
+    Only the first `depth` are watched for changes, as that takes a good part of one vector's time.
+    """
 
     def usable(A: Operator) -> Fused | None:
-        parts = [part for layer in layers for part in layer.modules()]
+        parts = [part for layer in used for part in layer.modules()]
         if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
             return None
-        if tracking and any(weight.requires_grad for layer in layers for weight in layer.parameters()):
+        if tracking and any(weight.requires_grad for layer in used for weight in layer.parameters()):
             return None
         with torch.no_grad(), plain_arithmetic():
             return A.kept("fused", layers, lambda A: layers[0].fused(layers, A))
 
-    tracking = torch.is_grad_enabled()
-    return A.kept(("usable", tracking), layers, usable) if A.shared and A.device.type == "cpu" else None
+    tracking, used = torch.is_grad_enabled(), layers[:depth]
+    return A.kept(("usable", tracking, len(used)), used, usable) if A.shared and A.device.type == "cpu" else None
 
 
 def as_array(y: Tensor, dtype: torch.dtype) -> np.ndarray:
-    return y.to(dtype).numpy(force=True)
+    return (y if y.dtype == dtype else y.to(dtype)).numpy(force=True)
 
 
 def noise_array(noise_var: Tensor | None) -> np.ndarray:

@@ -16,12 +16,12 @@ from support import ENVIRONMENT, QUICK, small_problem
 import unfold
 from unfold.models import MODELS
 
-STORED = Path(__file__).parent / "checkpoints/version-1"
+STORED = Path(__file__).parent / "checkpoints"
 
 
 def stored(name, device="cpu"):
     """A trained network and a y for it."""
-    path = STORED / f"{name}.ckpt"
+    path = next(STORED.glob(f"*/{name}.ckpt"))
     return unfold.load(path).to(device), torch.load(path)["y"].to(device)
 
 
@@ -134,7 +134,7 @@ def test_without_a_compiler_a_network_warns_once_and_goes_on():
         "assert all(torch.equal(net(stored['y'], 1), x) for _ in range(3))"
     )
     environment = ENVIRONMENT | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
-    words = [sys.executable, "-c", code, STORED / "lista.ckpt"]
+    words = [sys.executable, "-c", code, STORED / "version-1/lista.ckpt"]
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and done.stderr.count("runs uncompiled") == 1, done.stderr
 

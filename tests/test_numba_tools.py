@@ -39,12 +39,14 @@ def test_a_formula_gives_on_floats_what_it_gives_on_tensors(real, tolerance):
     @numba.njit
     def on_floats(r_var, r_energy, one):
         law = power_law.law_of(power_law.PowerLawGains(one + one, one, one, one, one, one), r_var, one + one)
-        return law.log_odds, *power_law.switch(law, r_energy, one)
+        own = r_energy * law.scale
+        return law.log_odds, *power_law.switch(law, power_law.evidence(law, own, one), own, one)
 
     for r_var, r_energy in np.exp(np.random.default_rng(0).uniform(-12, 6, (200, 2))).astype(real):
         one, found = torch.tensor(real(1)), on_floats(r_var, r_energy, real(1))
         law = power_law.law_of(power_law.PowerLawGains(2 * one, *[one] * 5), torch.tensor(r_var), 2)
-        expected = law.log_odds, *power_law.switch(law, torch.tensor(r_energy), 1)
+        own = torch.tensor(r_energy) * law.scale
+        expected = law.log_odds, *power_law.switch(law, power_law.evidence(law, own, 1), own, 1)
         assert found == pytest.approx([value.item() for value in expected], rel=tolerance, abs=tolerance)
     assert on_floats.nopython_signatures[0].return_type.dtype == numba.from_dtype(real)
 

@@ -1,8 +1,8 @@
 """What a report compares. Each gives estimates for a batch, at some iterations."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, compress
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ CHECKPOINT = "checkpoint"  # the label of the network under test
 class Estimate(NamedTuple):
     signal: Tensor
     x: Tensor | None  # its coefficients, if the method has them
+    multiplications: Tensor | int = 0  # per vector so far, if they are counted
 
 
 class Contender:
@@ -32,7 +33,6 @@ class Contender:
     told: tuple[str, ...] = ()  # true facts beside y and A, of "prior", "noise", "count" (of non-zeros) and "support"
     trained = ""  # HERE, or how its training differed from this problem
     iterations = [NOT_ITERATIVE]
-    multiplications: list[int] | None = None  # per vector, up to each iteration
 
     def workspace(self, M: int, N: int) -> int:
         return Layer().workspace(M, N)
@@ -53,18 +53,20 @@ class Layers(Contender):
         self.label, self.layer_at, self.told = label, layer_at, facts_told(layer_at(0), problem)
         self.read = [layer for layer in range(1, depth + 1) if layer * stride % every == 0 or layer == depth]
         self.iterations = [layer * stride for layer in self.read]
-        M, N = problem.facts.M, problem.facts.N
-        costs = list(accumulate(layer_at(position).multiplications(M, N) for position in range(depth)))
-        self.multiplications = [costs[layer - 1] for layer in self.read]
 
     def workspace(self, M: int, N: int) -> int:
         return self.layer_at(0).workspace(M, N)
 
     def estimates(self, batch: Batch) -> Iterator[Estimate]:
         measurement, read = batch.seen_by(self.layer_at(0)), set(self.read)
-        for layer, state in enumerate(states(self.layer_at, measurement, self.read[-1]), 1):
-            if layer in read:
-                yield estimate_from(measurement.coefficients(state.x), batch)
+        sizes = batch.measurement.operator.M, measurement.operator.N
+        spent: Tensor | int = 0
+        last: tuple[Any, Any] = None, None
+        for position, state in enumerate(states(self.layer_at, measurement, self.read[-1])):
+            spent = spent + self.layer_at(position).multiplications_after(*last, *sizes)
+            last = self.layer_at(position), state
+            if position + 1 in read:
+                yield estimate_from(measurement.coefficients(state.x), batch)._replace(multiplications=spent)
 
 
 class Trained(Layers):

@@ -27,6 +27,7 @@ class Record:
         self.against_first = RatioTally()  # by the first metric, against the first contender's last iteration
         self.detection = DetectionTally(count) if MISS in self.metrics else None
         self.diverged, self.seconds = torch.zeros(count, dtype=torch.long), torch.zeros(count, dtype=torch.float64)
+        self.multiplications = torch.zeros_like(self.seconds)  # like the seconds, of all trials up to each iteration
         self.trials = 0
         self.stop = count - 1  # the index of the iteration that it is judged at
         self.first_signal = torch.zeros(0)  # with its estimates, to draw as an example
@@ -55,6 +56,7 @@ class Record:
         for index, estimate in enumerate(self.contender.estimates(batch)):
             elapsed += _now(batch) - started
             self.seconds[index] += elapsed
+            self.multiplications[index] += float(estimate.multiplications) * len(batch.signal)
             for metric in {"nmse_db", *self.metrics} - {MISS}:
                 scores[metric].append(torch.stack(RATIOS[metric](estimate, batch, self.facts)))
             if self.detection is not None:

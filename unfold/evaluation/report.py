@@ -116,7 +116,7 @@ def _summary(point: Point, target_db: float | None) -> list[Row]:
         cost: Row = dict.fromkeys(("iterations_to_target", "multiplications_to_target", "microseconds_to_target"))
         if reached and not contender.is_bound:
             cost["iterations_to_target"] = contender.iterations[reached[0]] or None
-            cost["multiplications_to_target"] = contender.multiplications and contender.multiplications[reached[0]]
+            cost["multiplications_to_target"] = round(record.multiplications[reached[0]].item() / trials) or None
             cost["microseconds_to_target"] = round(1e6 * record.seconds[reached[0]].item() / trials, 3)
         extra = {"diverged": int(record.diverged.max()), "target_db": target_db, **cost}
         extra |= {"told": " ".join(contender.told), "trained": contender.trained}

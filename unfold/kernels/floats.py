@@ -14,7 +14,7 @@ from numba.extending import overload
 from unfold import algebra
 from unfold.kernels.numba_tools import BARE, REORDERED
 
-INLINE: dict[str, Any] = {**BARE, "forceinline": True, "fastmath": REORDERED}
+INLINE: Any = {**BARE, "forceinline": True, "fastmath": REORDERED}
 inline: Any = numba.njit(**INLINE)
 ZERO, ONE = np.float32(0), np.float32(1)  # beside a Python number, Numba would widen single precision to double
 
@@ -25,7 +25,8 @@ def _series(real: Any, whole: Any, log_terms: int, exp_terms: int) -> tuple[Any,
     ln2, half, root_half_bits = real(math.log(2)), real(0.5), real(0.5**0.5).view(whole)
     odd = tuple(real(2 / (2 * k + 1)) for k in reversed(range(log_terms)))
     factorials = tuple(real(1 / math.factorial(k)) for k in reversed(range(exp_terms)))
-    in_order = numba.njit(**INLINE | {"fastmath": {"contract", "arcp"}})
+    options: dict[str, Any] = INLINE | {"fastmath": {"contract", "arcp"}}
+    in_order: Any = numba.njit(**options)
 
     @in_order
     def polynomial(coefficients: tuple, t: Any) -> Any:
@@ -82,7 +83,7 @@ single_log, single_exp = _series(np.float32, np.int32, 4, 7)
 
 
 def _twins(log: Any, exp: Any) -> dict[Any, Any]:
-    twins = {torch.log: log, torch.exp: exp, torch.sigmoid: inline(lambda value: ONE / (ONE + exp(-value)))}
+    twins: dict[Any, Any] = {torch.log: log, torch.exp: exp, torch.sigmoid: inline(lambda x: ONE / (ONE + exp(-x)))}
     twins |= {torch.clamp: _clamp, torch.clamp_min: _clamp_min, torch.clamp_max: _clamp_max, torch.where: _where}
     twins |= {algebra.abs2: abs2, torch.pow: inline(lambda value, power: value if power == ONE else value**power)}
     return twins | {torch.maximum: _clamp_min, torch.minimum: _clamp_max, torch.sqrt: np.sqrt}
@@ -102,17 +103,13 @@ def on_floats(module: ModuleType) -> ModuleType:
 
 def _chooser(formula: FunctionType) -> Callable[..., FunctionType]:
     @wraps(formula)
-    def choose(*types: Any) -> FunctionType:
+    def choose(*types: Any) -> Any:
         real = np.float64 if any(map(_is_double, types)) else np.float32
 
         def twin(value: Any) -> Any:
-            return (
-                real(value)
-                if type(value) in (int, float)
-                else TWINS[real].get(value, value)
-                if callable(value)
-                else value
-            )
+            if type(value) in (int, float):
+                return real(value)
+            return TWINS[real].get(value, value) if callable(value) else value
 
         code = formula.__code__.replace(co_consts=tuple(map(twin, formula.__code__.co_consts)))
         return wraps(formula)(FunctionType(code, {name: twin(value) for name, value in formula.__globals__.items()}))
@@ -123,4 +120,4 @@ def _chooser(formula: FunctionType) -> Callable[..., FunctionType]:
 def _is_double(kind: Any) -> bool:
     if isinstance(kind, numba.types.Record):
         return any(_is_double(field.type) for field in kind.fields.values())
-    return any(map(_is_double, kind)) if isinstance(kind, numba.types.BaseTuple) else kind == numba.float64
+    return kind == numba.float64 or any(map(_is_double, getattr(kind, "types", ())))  # those of a tuple

@@ -42,6 +42,8 @@ class Block(NamedTuple):
 @kernel(foreign=(on_floats(formulas), on_floats(power_law), m_step, tiles), fastmath=REORDERED)
 def solve(stack: Stack, depth: int, block: int, y: np.ndarray, answers: Answers, first: int, last: int) -> None:
     """Each layer takes a tile in `block`s of vectors, so that its matrices stay in the cache."""
+    if first == last:
+        return
     (_, width, height), L, parts = stack.A.shape, y.shape[1], int(stack.sizes[2])
     T, D = min(last - first, block * max(1, tiles.ROWS // (block * L))), L * parts
     long, short = tiles.zeros((2, T, D, width // parts), y), tiles.zeros((3, T, D, height // parts), y)

@@ -17,10 +17,14 @@ from unfold.kernels.lamp_sbl import CUT, ONSAGER, STEP, Stack, add_step, law_fro
 from unfold.kernels.numba_tools import REORDERED, kernel, stage
 from unfold.kernels.tiles import PADDING, UNIT, Answers
 
+as_tuple: Any = to_fixed_tuple  # whose items stay in registers
+
 
 @kernel(foreign=(formulas, power_law, lamp_sbl, m_step, tiles), fastmath=REORDERED)
 def solve(stack: Stack, depth: int, block: int, y: np.ndarray, answers: Answers, first: int, last: int) -> None:
     """Only x is filled in."""
+    if first == last:
+        return
     (_, height, width), L, parts = stack.B.shape, y.shape[1], int(stack.sizes[2])
     T, D, N = min(last - first, block), L * parts, width // parts
     own_y, filtered = tiles.zeros((1, T, D, height // parts), y)[0], tiles.zeros((1, T, D, N), y)[0]
@@ -93,7 +97,7 @@ def _above(values: np.ndarray, least: Any, places: np.ndarray, known: int) -> in
         for n in range(len(values)):
             places[count] = n
             count += np.uint64(values[n] > least)
-    return wanted
+    return int(wanted)
 
 
 @inline
@@ -104,7 +108,7 @@ def _subtract_rows(stack: Stack, support: np.ndarray, k: int, values: np.ndarray
         for out in range(parts):
             rows, target = stack.gram[d % parts, out], u[d - d % parts + out]
             for j in range(0, k, 8):
-                i, x = to_fixed_tuple(support[j : j + 8], 8), to_fixed_tuple(values[d, j : j + 8], 8)
+                i, x = as_tuple(support[j : j + 8], 8), as_tuple(values[d, j : j + 8], 8)
                 for n in range(N):
                     first = x[0] * rows[i[0], n] + x[1] * rows[i[1], n] + x[2] * rows[i[2], n] + x[3] * rows[i[3], n]
                     second = x[4] * rows[i[4], n] + x[5] * rows[i[5], n] + x[6] * rows[i[6], n] + x[7] * rows[i[7], n]

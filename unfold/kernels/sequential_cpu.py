@@ -61,12 +61,8 @@ def _run(function: Callable[..., None], updates: int, A: Tensor, *others: Any) -
         scratch = (rows.padded(height, width, residual.dtype) for height, width in shapes)
         function(first, last, Scratch(*scratch), *arrays)
 
-    def all_work() -> None:
-        if batch > 1:
-            work(0, 0)  # `attempt` sees the compiler only in this thread
-        share(work, batch, (updates + BLOCK) * M * M)
-
-    return attempt(all_work, batch * L * N * M // 8)  # in torch, an entry costs far more than in other layers
+    cost = (updates + BLOCK) * M * M
+    return attempt(lambda: share(work, batch, cost), batch * L * N * M // 8)  # an entry is far dearer than elsewhere
 
 
 def _numpy(value: Any) -> Any:

@@ -23,6 +23,7 @@ def share(work: Callable[[int, int], None], batch: int, cost: int, at_once: int 
     threads = min(torch.get_num_threads(), batch, batch * cost // THREAD_WORK)
     parts = min(batch, threads * -(-batch // (threads * (at_once or batch))))
     edges = [batch * part // parts for part in range(parts + 1)]
+    work(0, 0)  # so that any compiling is met with in the caller's thread
     with _ONE_BLAS_THREAD:
         list((_pool(os.getpid(), torch.get_num_threads()).map if threads > 1 else map)(work, edges[:-1], edges[1:]))
     return None

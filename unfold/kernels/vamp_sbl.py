@@ -35,6 +35,8 @@ def solve(
     last: int,
 ) -> None:
     """`vectors` has a record of `steps.VECTOR` for each place in the tile."""
+    if first == last:
+        return
     T, L, N = len(vectors), y.shape[1], A.columns.shape[1]
     D, hidden = L * len(A.Phi) // N, weights.inner.shape[2]
     long, short = tiles.zeros((4, T, D, N), y), tiles.zeros((3, T, D, A.rows.shape[1]), y)

@@ -1,7 +1,7 @@
 """AMP-SBL and its unfolded forms (Thomas, Mundlamuri, Murthy and Kountouris, Algorithm 1)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from unfold.layers.slots import Adjoint, Gains, LearnedGains
 from unfold.measurement import Measurement
 from unfold.operators.base import Operator
 
-LARGEST_GRAM = 2**22  # real numbers: the rows of a larger one come from memory no sooner than a dense product
+MOST_GRAM_ROWS = 2048  # the rows of a larger B A come from memory no sooner than a dense product is done
 
 
 class AmpSblState(NamedTuple):
@@ -118,23 +118,25 @@ class AmpSbl(Layer):
     def variances(self, state: AmpSblState, measurement: Measurement) -> tuple[Tensor, Tensor]:
         return state.x_var, state.noise_var
 
+    def multiplications_after(self, last: Layer | None, state: AmpSblState | None, M: int, N: int) -> Tensor | int:
+        if not self.runs_by_gram([last or self, self], N):
+            return self.multiplications(M, N)
+        return M * N if state is None else N * state.x[:, 0].count_nonzero() / len(state.x)
+
     def fused(self, layers: Sequence[Layer], A: Operator) -> Fused | None:
-        if not all(type(layer) is AmpSbl and layer.has_kernel() for layer in layers):
+        if not all(map(_has_kernel, layers)):
             return None
         from unfold.layers.fused.lamp_sbl import FusedLampSbl
 
-        return FusedLampSbl(layers, A, self.runs_by_gram(layers, A.N * (1 + A.dtype.is_complex)))
+        return FusedLampSbl(layers, A, self.runs_by_gram(layers, A.N))
 
-    def has_kernel(self) -> bool:
-        return self.start.name == "columns" and type(self.update) is PowerLawUpdate and is_plain(self.update.m_step)
+    def runs_by_gram(self, layers: Sequence[Any], N: int) -> bool:
+        """Whether all these layers have exact zeros, A itself and this one's B, so that only rows of B A are needed."""
+        if N > MOST_GRAM_ROWS or not all(_has_kernel(layer) and layer.update.m_step.cut for layer in layers):
+            return False
+        return all(type(layer.A) is type(layer.B) is nn.Identity and layer.B_start is self.B_start for layer in layers)
 
-    def runs_by_gram(self, layers: Sequence[Layer], N: int) -> bool:
-        """Whether all these layers have exact zeros, A itself and this one's B, and B A is not too large."""
-        return N * N <= LARGEST_GRAM and all(
-            isinstance(layer, AmpSbl)
-            and layer.has_kernel()
-            and layer.update.m_step.cut > 0
-            and type(layer.A) is type(layer.B) is nn.Identity
-            and layer.B_start is self.B_start
-            for layer in layers
-        )
+
+def _has_kernel(layer: Any) -> bool:
+    learned = type(layer) is AmpSbl and type(layer.update) is PowerLawUpdate and is_plain(layer.update.m_step)
+    return learned and layer.start.name == "columns"

@@ -83,6 +83,10 @@ class Layer(nn.Module):
         """Multiplications per vector in this layer's matrix operations."""
         return 2 * M * N
 
+    def multiplications_after(self, last: "Layer | None", state: Any, M: int, N: int) -> Tensor | int:
+        """The same on average over a batch, if that depends on the layer before and on the state that it left."""
+        return self.multiplications(M, N)
+
 
 def states(
     layer_at: Callable[[int], Layer], measurement: Measurement, depth: int, call: Callable = nn.Module.__call__

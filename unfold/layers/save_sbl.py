@@ -22,9 +22,9 @@ class SaveState(NamedTuple):
 
 
 class SaveSbl(Layer):
-    """One mean-field sweep, x_k = gamma S_k a_k^H (y - A x + a_k x_k) for k = 1..N in turn, then the EM updates.
+    """One mean-field pass, x_k = gamma S_k a_k^H (y - A x + a_k x_k) for k = 1..N in turn, then the EM updates.
 
-    Such a sweep is a Gauss-Seidel step, so a block of coordinates takes one triangular solve.
+    Such a pass is a Gauss-Seidel step, so a block of coordinates takes one triangular solve.
     """
 
     def __init__(self, start: str = "data") -> None:
@@ -52,7 +52,7 @@ class SaveSbl(Layer):
         x = torch.cat(blocks, -1)
         x_var = state.noise_var / (operator.column_energy() + ridge)
         noise_var = em_variance(squared_norm(residual) + product(operator.column_energy(), x_var), operator.M)
-        if measurement.noise_var is not None:  # only a floor: a small noise variance from the start stalls the sweeps
+        if measurement.noise_var is not None:  # only a floor: a small noise variance from the start stalls the passes
             noise_var = torch.maximum(noise_var, measurement.known_noise_var())
         return SaveState(x, x_var, em_prior_var(x, x_var), noise_var, residual)
 

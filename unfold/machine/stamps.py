@@ -29,7 +29,7 @@ class Stamp:
         self.tensors = [part for part in self.parts if isinstance(part, Tensor)]
         self.held = [tensor.detach() for tensor in self.tensors]  # so that no other tensor takes their addresses
         readable = [tensor.is_cpu and tensor.element_size() > 2 and not tensor.is_conj() for tensor in self.held]
-        self.samples = [tensor.numpy().ravel("K")[:SAMPLE] for tensor, read in zip(self.held, readable) if read]
+        self.samples: list = [tensor.numpy().ravel("K")[:SAMPLE] for tensor, read in zip(self.held, readable) if read]
         unread = [tensor for tensor, read in zip(self.tensors, readable) if not read or tensor.numel() > SAMPLE]
         self.counted = [tensor for tensor in unread if not tensor.is_inference()]
         self.marks = self._marks()

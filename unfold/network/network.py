@@ -99,7 +99,7 @@ class Network(nn.Module):
 
     def stack(self) -> list[Layer]:
         """The distinct layers: one if they are tied."""
-        return cast(list[Layer], list(self.layers))
+        return cast(list[Layer], [*self.layers._modules.values()])
 
     def layer(self, position: int) -> Layer:
         return self.stack()[0 if self.tied else position]
@@ -160,16 +160,18 @@ class Network(nn.Module):
         else:
             if not (y.is_cuda and self._compiled):  # there it would make the host wait, for longer than the work takes
                 require_finite(y, "y")
-            require_memory(len(batch) * self.facts.snapshots * self.facts.N * dtype.itemsize, "the result", y.device)
-            x = self._by_kernel(batch, dtype, depth)
-            x = self._by_layers(batch, dtype, depth) if x is None else x
+            require_memory(
+                batch.shape[0] * self.facts.snapshots * self.facts.N * dtype.itemsize, "the result", y.device
+            )
+            found = self._by_kernel(batch, dtype, depth)
+            x = self._by_layers(batch, dtype, depth) if found is None else found
         return x.to(y.device, result_dtype).reshape(*y.shape[:-1], *self.facts.shape)
 
     def _by_kernel(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor | None:
-        if self._compiled or not (y.is_cpu and len(y)) or (y.requires_grad and torch.is_grad_enabled()):
+        if self._compiled or not (y.is_cpu and y.numel()) or (y.requires_grad and torch.is_grad_enabled()):
             return None
         kernel = fused(self.stack(), self.operator(self.device).to(dtype), depth)
-        if (answers := kernel and kernel(as_array(y, dtype), Job(depth, True))) is None:
+        if kernel is None or (answers := kernel(as_array(y, dtype), Job(depth, True))) is None:
             return None
         return self._signal(torch.from_numpy(answers.x))
 
@@ -207,8 +209,9 @@ class Network(nn.Module):
             return solution.flagged(familiarity.rejects(solution.x, chunk), Status.MISFIT)
 
         def at_once() -> dict[str, Any] | None:
-            kernel = fused(self.stack(), operator, depth) if y.is_cpu and dtype == result_dtype else None
-            fields = kernel and screened(kernel, as_array(batch, dtype), Job(depth, True, facts.snapshots))
+            if not y.is_cpu or dtype != result_dtype or (kernel := fused(self.stack(), operator, depth)) is None:
+                return None
+            fields = screened(kernel, as_array(batch, dtype), Job(depth, True, facts.snapshots))
             if fields is not None:
                 chunks = torch.from_numpy(fields["x"]).split(size), batch.to(dtype).split(size)
                 fields["final"] &= ~torch.cat([*map(familiarity.rejects, *chunks)]).flatten().numpy()
@@ -266,7 +269,7 @@ class Network(nn.Module):
         """From now on, run under `torch.compile(**options)` wherever no gradient is needed.
 
         If that fails, the network warns once and goes on uncompiled. `mode="reduce-overhead"` adds CUDA graphs. On a
-        GPU, y is then not searched for NaN: such a vector's answer is NaN. A sequential sweep is unrolled coordinate by
+        GPU, y is then not searched for NaN: such a vector's answer is NaN. A sequential pass is unrolled coordinate by
         coordinate, so `seq_vampire` takes minutes to compile at all but the smallest sizes.
         """
         self._compiled = Compiled(Network.estimate, **options)

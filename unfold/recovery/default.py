@@ -60,8 +60,8 @@ def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any
         return None
 
     def run(y: np.ndarray, quiet: int) -> dict[str, Any] | None:
-        kernel = shipped_kernel(A, quiet, False)
-        return kernel and screened(kernel, y, Job(quiet + VampSbl.max_iterations, False, y.shape[1], noise_var), easy)
+        job = Job(quiet + VampSbl.max_iterations, False, y.shape[1], noise_var)
+        return screened(shipped_kernel(A, quiet, False), y, job, easy)
 
     fields = run(y, 0)
     if fields is not None and not len(noise_var) and np.count_nonzero(doubtful := fields["in_doubt"]):

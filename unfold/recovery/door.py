@@ -166,8 +166,7 @@ def _choose(
         return in_user_units(iterate(layers, prepared, limit, exact), prepared)
 
     def by_kernel(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
-        kernel = fused(layers, A, limit)
-        return kernel and screened(kernel, y, Job(limit, exact, y.shape[1], noise_var))
+        return screened(fused(layers, A, limit), y, Job(limit, exact, y.shape[1], noise_var))
 
     return Plan(solve, None if isinstance(method, str) else by_kernel, first.workspace(M, N))
 

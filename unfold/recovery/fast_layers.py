@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from unfold.layers.base import Fused, Job
@@ -45,8 +46,8 @@ def quiet_layers(measurement: Measurement) -> Solution:
 
 def _run(measurement: Measurement, quiet: int, limit: int, exact: bool) -> Solution:
     y, kernel = measurement.y, shipped_kernel(measurement.operator, quiet, True)
-    answers = kernel and kernel(as_array(y, y.dtype), Job(limit, exact, 1, noise_array(measurement.noise_var)))
-    if answers is None:
+    job = Job(limit, exact, 1, noise_array(measurement.noise_var) if kernel else np.empty(0))
+    if kernel is None or (answers := kernel(as_array(y, y.dtype), job)) is None:
         return iterate([_shipped(y.device, quiet)], measurement, limit, exact)
     x, x_var, nonzero, figures = map(torch.from_numpy, answers)
     unit, iterations, settled, noise_var, *_ = figures.view(-1, len(y), 1, 1)

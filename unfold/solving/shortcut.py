@@ -41,12 +41,12 @@ def noise_array(noise_var: Tensor | None) -> np.ndarray:
     return np.empty(0) if noise_var is None else as_array(noise_var, torch.float64).flatten()
 
 
-def screened(kernel: Fused, y: np.ndarray, job: Job, easy_count: float = -1.0) -> dict[str, Any] | None:
+def screened(kernel: Fused | None, y: np.ndarray, job: Job, easy_count: float = -1.0) -> dict[str, Any] | None:
     """The answers to y (batch, snapshots, M) as `collect` takes them, with `final` for those that need no more work.
 
     With an `easy_count`, that includes the verdict and the later stages of default `recover`.
     """
-    if (answers := kernel(y, job)) is None:
+    if kernel is None or (answers := kernel(y, job)) is None:
         return None
     return _screen().fields(answers, kernel.column_scale, job.noise_var, (*kernel.sizes, easy_count))
 

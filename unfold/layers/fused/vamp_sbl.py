@@ -45,7 +45,7 @@ class FusedVampSbl:
 @once
 def _rotated(A: Operator, whitened: bool) -> kernel.Rotated:
     if whitened:
-        Phi, U_adjoint, scale = A, torch.eye(A.M, dtype=A.dtype), 1.0
+        Phi, U_adjoint, scale = A, torch.eye(A.M, dtype=A.dtype), torch.ones(1)
     else:
         U, Phi = A.normalised(True).rotation(False)
         assert Phi.unit is not None
@@ -70,7 +70,7 @@ def _constants(Phi: Operator, D: int, noise_known: bool) -> np.ndarray:
 
 def _weights(layer: Any) -> tuple[Tensor, ...]:
     """A checkpoint may hold its gains in any order, and leave some fixed."""
-    slots = {VampSblGains: layer.gains, PowerLawGains: layer.m_step.gains}
+    slots: dict[Any, Any] = {VampSblGains: layer.gains, PowerLawGains: layer.m_step.gains}
     wanted = [(slot, name) for kind, slot in slots.items() for name in kind._fields]
     places = [wanted.index((slot, name)) for slot in slots.values() for name in slot.starts]
     starts, theta = torch.zeros(2, kernel.GAINS, dtype=torch.float64)

@@ -1,7 +1,8 @@
 """What `recover` does by default: a short list of stages, each with one gate.
 
     stage          gate                                           cures
-    fast layers    the matrix is neither small nor misleading
+    fast layers    the matrix passes its self-test
+    check          a shaky vector, if the matrix has few rows     wrong supports that fit y by chance
     search         every other matrix, or an unsettled vector     columns that are alike
     dense start    the search ends lost, or crowded and in doubt  signal taken for noise, where x is hardly sparse
     smooth prior   the search's support is vague                  signals that are compressible, not sparse
@@ -24,10 +25,11 @@ from unfold.measurement import Measurement
 from unfold.operators.base import Operator, once
 from unfold.recovery.columns import has_weak_columns, judge_weak_columns
 from unfold.recovery.fast_layers import QUIET_LAYERS, fast_layers, quiet_layers, shipped_kernel
+from unfold.recovery.few_rows import checked, is_shaky, mistakes_show, shaky, tempered
 from unfold.recovery.peeling import peeled
 from unfold.recovery.search import search
 from unfold.recovery.self_test import easy_count, overconfidence
-from unfold.recovery.smooth import smoothed
+from unfold.recovery.smooth import smoothed, vague
 from unfold.recovery.trust import better, crowded, in_doubt, lost, verdict
 from unfold.solving.shortcut import screened
 from unfold.solving.solution import Solution, Status, in_user_units, redo
@@ -42,6 +44,8 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
     if iterations is not None:
         whitened, blind = measurement.whitened(), overconfidence(matrix).view(-1, 1, 1) > BLIND
         return _finished(_layers(whitened, iterations).flagged(blind, Status.UNCERTAIN), whitened)
+    if matrix.M <= FEW < matrix.N and mistakes_show(matrix):
+        return _by_checked_layers(measurement)
     if min(matrix.M, matrix.N) <= FEW or (hard := overconfidence(matrix) > MISLED).all():
         return _by_search(measurement)
     if not hard.any():
@@ -64,7 +68,10 @@ def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any
         return screened(shipped_kernel(A, quiet, False), y, job, easy)
 
     fields = run(y, 0)
-    if fields is not None and not len(noise_var) and np.count_nonzero(doubtful := fields["in_doubt"]):
+    if fields is not None and A.M <= FEW:
+        fields["final"] &= ~is_shaky(fields["error"], fields["nonzero"][:, 0].sum(-1))
+        fields["nonzero"] = fields["nonzero"] if len(noise_var) else tempered(fields["nonzero"])
+    elif fields is not None and not len(noise_var) and np.count_nonzero(doubtful := fields["in_doubt"]):
         second = run(y[doubtful], QUIET_LAYERS)
         fields["final"][doubtful] &= second is not None and second["in_doubt"]
     return fields
@@ -74,7 +81,7 @@ def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any
 @plain_arithmetic()
 def _easy_count(A: Operator) -> float | None:
     """None unless the fast layers come first, and nothing need be done about weak columns."""
-    if min(A.M, A.N) <= FEW or overconfidence(A) > MISLED:
+    if A.N <= FEW or (not mistakes_show(A) if A.M <= FEW else overconfidence(A) > MISLED):
         return None
     Phi = A.normalised(True).rotation(False).Phi
     return None if has_weak_columns(Phi) else float(easy_count(Phi))
@@ -97,6 +104,15 @@ def _by_layers(measurement: Measurement) -> Solution:
     return _finished(solution, whitened)
 
 
+def _by_checked_layers(measurement: Measurement) -> Solution:
+    whitened = measurement.whitened()
+    solution = peeled(_layers, whitened, glance=4)
+    solution = _finished(redo(gate := shaky(solution, whitened), _check, solution, whitened), whitened)
+    if whitened.noise_var is None:
+        return solution._replace(nonzero=tempered(solution.nonzero).where(~gate, solution.nonzero))
+    return solution
+
+
 def _by_search(measurement: Measurement) -> Solution:
     """In double precision from the start, or rounding that depends on the batch would steer the sampler."""
     whitened = measurement.in_double().whitened()
@@ -111,6 +127,10 @@ def _layers(measurement: Measurement, iterations: int | None) -> Solution:
     return judge_weak_columns(fast_layers(measurement, iterations), measurement)
 
 
+def _check(solution: Solution, measurement: Measurement) -> Solution:
+    return checked(_quiet_start(solution, measurement) if measurement.noise_var is None else solution, measurement)
+
+
 def _search(measurement: Measurement, iterations: int | None, start: Solution | None = None) -> Solution:
     solution = judge_weak_columns(search(measurement, iterations, start), measurement)
     if iterations is None:
@@ -118,7 +138,8 @@ def _search(measurement: Measurement, iterations: int | None, start: Solution | 
         stuck |= lost(solution, measurement) | (solution.status == Status.UNCERTAIN)
         if start is None:
             solution = redo(stuck, _dense_start, solution, measurement)
-        solution = smoothed(solution, measurement, stuck)
+        gate = stuck | vague(solution, measurement) | crowded(solution, measurement)
+        solution = smoothed(gate, solution, measurement)
     return solution._replace(nats=None)
 
 

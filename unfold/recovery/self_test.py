@@ -13,6 +13,7 @@ from unfold.algebra import abs2, squared_norm, total
 from unfold.measurement import Measurement
 from unfold.operators.base import Operator, once
 from unfold.recovery.fast_layers import fast_layers
+from unfold.solving.solution import Solution
 
 HARMLESS_COSINE = 0.6
 MOST_COMPARED = 4096  # columns that are compared with all others, so that the cost grows only in proportion to N
@@ -38,10 +39,11 @@ def overconfidence(A: Operator) -> Tensor:
     cosines = _nearest_cosines(Phi)
     factors = cosines.new_ones(len(cosines))
     for suspect in (cosines.amax(-1) > HARMLESS_COSINE).nonzero().flatten().tolist():
-        factors[suspect] = _tested(Phi.of_vectors(slice(suspect, suspect + 1)), cosines[suspect])
+        factors[suspect] = _tested(Phi.of_vectors(slice(suspect, suspect + 1)))
     return factors
 
 
+@once
 def _nearest_cosines(Phi: Operator) -> Tensor:
     """For each column, the largest |cosine| with another, as (1 or batch, N).
 
@@ -59,22 +61,30 @@ def _nearest_cosines(Phi: Operator) -> Tensor:
     return largest.sqrt()
 
 
-def _tested(Phi: Operator, cosines: Tensor) -> Tensor:
-    """Each test vector has a non-zero on one of the columns that are most alike, however few those are."""
-    generator, device, counts = torch.Generator().manual_seed(0), cosines.device, list(TRIALS.values())
-    snr_db = torch.tensor(list(TRIALS)).repeat_interleave(torch.tensor(counts)).view(-1, 1, 1).to(device)
+def _tested(Phi: Operator) -> Tensor:
+    x, found = trials(Phi, TRIALS, easy_count(Phi))
+    assert found.x_var is not None
+    counts, seen = list(TRIALS.values()), Phi.column_energy() > 0
+    true, expected = ((errors * seen).split(counts) for errors in (abs2(found.x - x), found.x_var))
+    return torch.stack([one.sum() / other.sum() for one, other in zip(true, expected)]).nan_to_num(math.inf).amax()
+
+
+def trials(Phi: Operator, vectors: dict[int, int], count: Tensor) -> tuple[Tensor, Solution]:
+    """Seeded x with `count` non-zeros, so many `vectors` at each SNR in dB, and what the fast layers make of them.
+
+    Each has a non-zero on one of the columns that are most alike, however few those are.
+    """
+    generator, device = torch.Generator().manual_seed(0), Phi.device
+    snr_db = torch.tensor(list(vectors)).repeat_interleave(torch.tensor(list(vectors.values()))).view(-1, 1, 1)
     order = torch.rand(len(snr_db), 1, Phi.N, generator=generator).argsort().to(device)
-    for turn, column in enumerate(cosines.topk(min(4, Phi.N)).indices):
+    for turn, column in enumerate(_nearest_cosines(Phi)[0].topk(min(4, Phi.N)).indices):
         order[turn::4, 0, column] = 0
     kind = torch.complex64 if Phi.dtype.is_complex else torch.float32
     draws = torch.randn(len(order), 1, Phi.N, generator=generator, dtype=kind).to(device, Phi.dtype)
     signs = torch.randn(len(order), 1, Phi.M, generator=generator, dtype=kind).to(device, Phi.dtype).sgn()
-    x = draws * (order < easy_count(Phi))
-    noise = signs * (squared_norm(x) / Phi.measurements() / 10 ** (snr_db / 10)).sqrt()  # a row may stand for many
+    x, snr = draws * (order < count), 10 ** (snr_db.to(device) / 10)
+    noise = signs * (squared_norm(x) / Phi.measurements() / snr).sqrt()  # a row may stand for many
 
     measurement = Measurement(Phi(x) + noise, Phi).at_unit_power()
     assert measurement.unit is not None
-    found = fast_layers(measurement).scaled(measurement.unit)
-    assert found.x_var is not None
-    true, expected = ((errors * (Phi.column_energy() > 0)).split(counts) for errors in (abs2(found.x - x), found.x_var))
-    return torch.stack([one.sum() / other.sum() for one, other in zip(true, expected)]).nan_to_num(math.inf).amax()
+    return x, fast_layers(measurement).scaled(measurement.unit)

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from unfold.algebra import energy, reals_per_entry, rows_of, total
+from unfold.algebra import energy, mean, reals_per_entry, rows_of, total
 from unfold.formulas.trust import GROSS
 from unfold.layers.exact_sbl import ExactSbl, ExactState, Fit, posterior_var, spare_measurements
 from unfold.layers.parts import gaussian
@@ -18,7 +18,7 @@ from unfold.machine.memory import chunk_size
 from unfold.measurement import Measurement
 from unfold.operators.base import Operator
 from unfold.recovery.columns import column_scales, has_weak_columns
-from unfold.recovery.trust import crowded, expected_error
+from unfold.recovery.trust import expected_error
 from unfold.solving.solution import Solution, Status, redo
 
 LARGEST = 2**32  # rank^2 N, beyond which this takes minutes per vector
@@ -27,15 +27,30 @@ MARGIN = 4.0  # nats per non-zero, within which the two rough figures for -log p
 SMALL = 0.03  # on compressible signals the search can expect less than this, and be wrong by more than all of x
 OPTIMISM = 8.0  # how many times too small the expected error can be
 REACH = 8  # neighbours, over which their weight falls by e
+WINDOW = (-torch.arange(-5 * REACH, 5 * REACH + 1).double().abs() / REACH).exp().view(1, 1, -1)
+BANDED = 1.1  # times as often
 
 
-def smoothed(searched: Solution, measurement: Measurement, stuck: Tensor) -> Solution:
-    """Where the search was `stuck` at first, or its support is vague or crowded, the better of the two answers."""
+def vague(searched: Solution, measurement: Measurement) -> Tensor:
+    """Whether many entries may or may not be in the support. On weak columns a mistake costs the most."""
+    chance = searched.nonzero
+    assert chance is not None
+    doubtful = total(chance * (1 - chance)) * (1 + has_weak_columns(measurement.operator))
+    return doubtful > (0.05 * total(chance)).clamp_min(1)
+
+
+def banded(searched: Solution) -> Tensor:
+    """Whether the neighbours of non-zeros are non-zero more often than any entry is."""
+    chance = searched.nonzero
+    assert chance is not None
+    around = (_nearby(chance) - chance) / (_nearby(torch.ones_like(chance[:1])) - 1)
+    return total(chance * around) > BANDED * total(chance) * mean(chance)
+
+
+def smoothed(gate: Tensor, searched: Solution, measurement: Measurement) -> Solution:
+    """The better of the two answers, for the vectors that pass the gate."""
     Phi, chance = measurement.operator, searched.nonzero
     assert chance is not None
-    doubtful = total(chance * (1 - chance)) * (1 + has_weak_columns(Phi))  # on weak columns a mistake costs the most
-    vague = doubtful > (0.05 * total(chance)).clamp_min(1)
-    gate = stuck | vague | crowded(searched, measurement)
     if Phi.M**2 * Phi.N > LARGEST:
         return searched.flagged(gate & (total(chance) > Phi.measurements() / 10), Status.UNCERTAIN)
     size = chunk_size(16 * gaussian.workspace(Phi.M, Phi.N), gate.device, "the smooth prior") if gate.any() else None
@@ -91,7 +106,6 @@ class LaplaceStep(nn.Module):
     def __init__(self, Phi: Operator) -> None:
         super().__init__()
         self.scale, self.weight = column_scales(Phi)  # a column that sees little of its entry says little of the mean
-        self.window = (-torch.arange(-5 * REACH, 5 * REACH + 1).to(self.scale).abs() / REACH).exp().view(1, 1, -1)
 
     def forward(self, state: ExactState, fit: Fit, measurement: Measurement) -> tuple[Tensor, Tensor]:
         prior_var = (energy(state.x) + posterior_var(state)) / self.relative_sizes(state)
@@ -99,7 +113,9 @@ class LaplaceStep(nn.Module):
 
     def relative_sizes(self, state: ExactState) -> Tensor:
         sizes = ((energy(state.x) + posterior_var(state)) / self.scale).clamp_min(1e-100).sqrt()
-        return sizes * self._nearby(self.weight) / self._nearby(self.weight * sizes)
+        return sizes * _nearby(self.weight) / _nearby(self.weight * sizes)
 
-    def _nearby(self, values: Tensor) -> Tensor:
-        return nn.functional.conv1d(values, self.window, padding="same")
+
+def _nearby(values: Tensor) -> Tensor:
+    """Weighted sums over each entry's neighbours, and over itself with a weight of 1."""
+    return nn.functional.conv1d(values, WINDOW.to(values), padding="same")

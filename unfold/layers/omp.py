@@ -1,15 +1,18 @@
 """Orthogonal matching pursuit, simultaneous over the snapshots."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from unfold.algebra import energy, epsilon, squared_norm
-from unfold.layers.base import Layer
+from unfold.layers.base import Fused, Layer
+from unfold.formulas.omp import blows_up, is_explained
+from unfold.operators.base import Operator
 from unfold.measurement import Measurement
 
-DEPENDENT = 5.0  # a column is nearly dependent on the others if its step multiplies the noise's power by more
+MOST_GRAM_ROWS = 4096  # or the kernel's Gram matrix would dwarf A
 TRUSTED_ERROR = 0.01  # of ||x||^2
 
 
@@ -65,21 +68,26 @@ class Omp(Layer):
 
         size, explained = support.shape[-1], self.explained(residual, measurement)
         noise_var = 0 * best if measurement.noise_var is None else measurement.known_noise_var()
-        like_noise = best < torch.maximum(noise_var, squared_norm(residual) / max(M - size, 1))
         precise = noise_var * size * squared_norm(recipes) <= TRUSTED_ERROR * squared_norm(state.x)
-        in_doubt = state.in_doubt | (like_noise & (squared_norm(recipe) > DEPENDENT))
+        in_doubt = state.in_doubt | blows_up(best, noise_var, squared_norm(residual), max(M - size, 1), squared_norm(recipe))
         in_doubt = in_doubt & ~(explained & precise & (size < M) & ~stuck)
         done = stuck | explained | (size >= min(M, operator.N))
         basis = torch.cat([state.basis, direction], 1)
         return OmpState(torch.where(in_doubt, state.x, fit), fit, residual, support, basis, recipes, in_doubt, done)
 
     def explained(self, residual: Tensor, measurement: Measurement) -> Tensor:
-        rounding = (10 * epsilon(residual)) ** 2 * measurement.operator.N
-        noise = 0 if measurement.noise_var is None else measurement.known_noise_var() * measurement.operator.M
-        return squared_norm(residual) <= noise + rounding
+        A, noise_var = measurement.operator, 0 if measurement.noise_var is None else measurement.known_noise_var()
+        return is_explained(squared_norm(residual), noise_var, A.M, A.N, epsilon(residual))
 
     def settled(self, before: OmpState, after: OmpState, measurement: Measurement) -> Tensor:
         return after.done
+
+    def fused(self, layers: Sequence[Layer], A: Operator) -> Fused | None:
+        if type(self) is not Omp or A.N > max(MOST_GRAM_ROWS, 2 * A.M):
+            return None
+        from unfold.layers.fused.omp import fused_omp
+
+        return fused_omp(A)
 
     def workspace(self, M: int, N: int) -> int:
         return super().workspace(M, N) + min(M, N) * M // 2

@@ -166,9 +166,10 @@ def _choose(
         return in_user_units(iterate(layers, prepared, limit, exact), prepared)
 
     def by_kernel(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
-        return screened(fused(layers, A, limit), y, Job(limit, exact, y.shape[1], noise_var))
+        kernel = first.fused(layers, A) if isinstance(method, str) else fused(layers, A, limit)  # only weights change
+        return screened(kernel, y, Job(limit, exact, y.shape[1], noise_var))
 
-    return Plan(solve, None if isinstance(method, str) else by_kernel, first.workspace(M, N))
+    return Plan(solve, by_kernel, first.workspace(M, N))
 
 
 def _name(method: object) -> str:

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 
@@ -7,7 +5,7 @@ from unfold.kernels import numba_tools
 
 torch.set_num_threads(1)  # the tests run in parallel processes
 # Every job waits for the compiler, so that no test depends on what is in the cache.
-numba_tools._passed_up = itertools.count(numba_tools.MOST_PASSED_UP)
+numba_tools.MOST_PASSED_UP = 0
 
 
 @pytest.fixture(autouse=True)

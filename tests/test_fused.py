@@ -169,3 +169,16 @@ def test_a_small_first_call_never_waits_for_the_compiler(tmp_path):
     environment = ENVIRONMENT | {"NUMBA_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("is_complex", "snapshots"), [(False, None), (True, 3)])
+@pytest.mark.parametrize(
+    "options", [{"noise_var": 2e-4}, {"noise_var": 0.0}, {"iterations": 7}, {"noise_var": 9.0}], ids=str
+)
+@pytest.mark.parametrize("size", [(40, 70), (70, 40), (10, 40)])
+def test_omp_gives_the_same_by_its_kernel(is_complex, snapshots, options, size, in_torch):
+    A, _, y, _ = sparse_problem(*size, 30, is_complex=is_complex, snapshots=snapshots)
+    A[:, 5], y[0], y[1], given = 0, 0, A[:, 0] - A[:, 1], (options | {"joint": bool(snapshots)})
+    assert_same(
+        unfold.recover(uneven(A), y, "omp", **given), in_torch(unfold.recover, uneven(A), y, "omp", **given), 1e-7
+    )

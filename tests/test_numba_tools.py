@@ -1,6 +1,5 @@
 """How kernels are compiled and cached, and formulas on floats."""
 
-import itertools
 import runpy
 import tempfile
 
@@ -11,6 +10,7 @@ import torch
 
 from unfold.formulas import power_law
 from unfold.kernels import floats, numba_tools, search, sequential_cpu
+from unfold.machine.arithmetic import plain_arithmetic
 
 
 @pytest.mark.parametrize("module", [search, sequential_cpu], ids=lambda module: module.__name__)
@@ -52,12 +52,13 @@ def test_a_formula_gives_on_floats_what_it_gives_on_tensors(real, tolerance):
 
 
 def test_small_jobs_pass_up_a_kernel_that_is_not_compiled_until_there_are_many(monkeypatch, caplog):
-    monkeypatch.setattr(numba_tools, "_passed_up", itertools.count())
+    monkeypatch.setattr(numba_tools, "_passed_up", set())
+    monkeypatch.setattr(numba_tools, "MOST_PASSED_UP", 3)
     monkeypatch.setattr(numba.core.dispatcher.Dispatcher, "enable_caching", lambda _: None)
     numba_tools._announce.cache_clear()
     first, second = (numba_tools.kernel(lambda: 1) for _ in range(2))
-    ran = [numba_tools.attempt(first, 100) for _ in range(numba_tools.MOST_PASSED_UP + 2)]
-    assert ran == [False] * numba_tools.MOST_PASSED_UP + [True] * 2
-    monkeypatch.setattr(numba_tools, "_passed_up", itertools.count())
+    call = plain_arithmetic()(lambda: {numba_tools.attempt(first, 100) for _ in range(50)})
+    assert [call() for _ in range(5)] == [{False}] * 3 + [{True}] * 2
+    numba_tools._passed_up.clear()
     assert numba_tools.attempt(second, numba_tools.LARGE_JOB) and numba_tools.attempt(second, 1)
     assert caplog.text.count("compiling") == 1

@@ -1,6 +1,6 @@
 """When a step of orthogonal matching pursuit cannot be taken at face value."""
 
-from torch import clamp_min, maximum
+from torch import maximum
 
 from unfold.formulas import Scalar
 

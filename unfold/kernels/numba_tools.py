@@ -1,6 +1,5 @@
 """How the CPU kernels are compiled and cached, and when a call waits for that."""
 
-import itertools
 import logging
 import zlib
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from typing import Any
 import numba
 from numba.core import event
 
+from unfold.machine.arithmetic import calls_finished
+
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 REORDERED = {"contract", "reassoc", "arcp", "nsz"}  # lets sums vectorise, but keeps NaN and infinity
 # For what only kernels call, and what allocates nothing. Without reference counts it compiles and runs twice as fast.
@@ -21,10 +22,11 @@ BARE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_
 stage: Any = numba.njit(fastmath=REORDERED, **BARE)
 
 LARGE_JOB = 2**16  # entries of x
-MOST_PASSED_UP = 24  # more chances to run a kernel than one call of `recover` has
+MOST_PASSED_UP = 8  # calls of the user's
 
 _kernels: set[object] = set()
-_may_wait, _passed_up = ContextVar("may_wait", default=True), itertools.count()
+_passed_up: set[int] = set()
+_may_wait = ContextVar("may_wait", default=True)
 
 
 def kernel(function: Callable[..., Any] | None = None, *, foreign: tuple = (), **options: Any) -> Any:
@@ -49,7 +51,7 @@ def kernel(function: Callable[..., Any] | None = None, *, foreign: tuple = (), *
 def attempt(work: Callable[[], object], entries: int) -> bool:
     """Do `work`, which calls kernels, on an x of so many entries. False says that the caller must use torch instead.
 
-    That is so if a kernel is not in the cache and the job is small, unless the process has had many such jobs.
+    That is so if a kernel is not in the cache and the job is small, unless several calls before have passed one up.
     """
     token = _may_wait.set(entries >= LARGE_JOB)
     try:
@@ -70,7 +72,8 @@ class _Watch(event.Listener):
 
     def on_start(self, started: event.Event) -> None:
         if started.data["dispatcher"] in _kernels:
-            if not _may_wait.get() and next(_passed_up) < MOST_PASSED_UP:
+            if not _may_wait.get() and len(_passed_up - {call := calls_finished()}) < MOST_PASSED_UP:
+                _passed_up.add(call)
                 raise _NotCompiled
             _announce()
 

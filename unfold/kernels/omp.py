@@ -39,7 +39,15 @@ class Pursuit(NamedTuple):
 
 @kernel(foreign=(on_floats(formulas), tiles), fastmath=REORDERED)
 def solve(
-    A: Columns, limit: int, exact: bool, given: np.ndarray, y: np.ndarray, x: np.ndarray, figures: Any, first: int, last: int
+    A: Columns,
+    limit: int,
+    exact: bool,
+    given: np.ndarray,
+    y: np.ndarray,
+    x: np.ndarray,
+    figures: Any,
+    first: int,
+    last: int,
 ) -> None:
     """`given` holds no noise variance, one, or one for each vector."""
     if first == last:
@@ -54,7 +62,7 @@ def solve(
             energy += abs2(value) / L
         power = energy / N if energy else 1.0  # the layer's unit, squared
         noise_var = given[min(v, len(given) - 1)] / power if len(given) else 0.0
-        size, left = _pursue(A, pursuit, correlations[own], power, noise_var, limit, np.finfo(y.real.dtype).eps)
+        size, left = _pursue(A, pursuit, correlations[own], power, noise_var, limit, np.finfo(A.scale.dtype).eps)
         x[v] = 0
         for j in range(size):
             for snapshot in range(L):
@@ -76,7 +84,8 @@ def _pursue(
             for n in range(N):
                 match[n] = abs2(correlations[snapshot, n]) + (match[n] if snapshot else 0.0)
         j = pursuit.support[size] = _largest(match)
-        if left < RESOLVED * N or (length := _extend(A, pursuit, size, j)) < LEAST_LENGTH:
+        length = _extend(A, pursuit, size, j)
+        if left < RESOLVED * N or length < LEAST_LENGTH:
             return 0, left
         direction, recipe, growth = pursuit.basis[size], pursuit.recipes[size], 0.0
         for snapshot in range(L):

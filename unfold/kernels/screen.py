@@ -40,11 +40,11 @@ def fields(answers: Answers, column_scale: np.ndarray, given: np.ndarray, sizes:
     work = partial(screen, answers._replace(x=answers.x.view(real)), column_scale, given, Sizes(*sizes), out)
     if not attempt(lambda: share(work, batch, 16 * N), answers.x.size):
         return None
-    return out._asdict() | {
-        "x": answers.x,
-        "x_var": answers.x_var,
-        "nonzero": answers.nonzero if answers.nonzero.size else None,
-    }
+    found = out._asdict() | answers._asdict()
+    missing = [] if answers.nonzero.size else ["nonzero"]
+    if not answers.x_var.size:  # a method without variances does not estimate the noise either
+        missing += ["x_var", "error"] if len(given) else ["x_var", "error", "noise_var"]
+    return found | dict.fromkeys(missing)
 
 
 @kernel(foreign=(on_floats(trust), tiles), fastmath=REORDERED)
@@ -61,10 +61,10 @@ def screen(
     (_, L, width), N, figures = answers.x.shape, answers.x_var.shape[2], answers.figures
     x_energy = np.empty(N, answers.x.dtype)
     for v in range(first, last):
-        unit, residual, whole, x_var = figures[UNIT, v], figures[RESIDUAL, v], figures[WHOLE, v], answers.x_var[v, 0]
+        unit, residual, whole = figures[UNIT, v], figures[RESIDUAL, v], figures[WHOLE, v]
         total, error = _energies(answers.x[v], x_energy), ZERO
-        for n in range(N):
-            error += x_var[n]
+        for n in range(N if answers.x_var.shape[1] else 0):
+            error += answers.x_var[v, 0, n]
         out.iterations[v], out.error[v] = figures[ITERATIONS, v], error / total
         out.noise_var[v] = figures[NOISE_VAR, v] * unit * unit
         final = figures[SETTLED, v] > 0 and whole > 0 and trust.explains(residual, whole)

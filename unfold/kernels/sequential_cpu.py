@@ -62,7 +62,7 @@ def _run(function: Callable[..., None], updates: int, A: Tensor, *others: Any) -
         function(first, last, Scratch(*scratch), *arrays)
 
     cost = (updates + BLOCK) * M * M
-    return attempt(lambda: share(work, batch, cost), batch * L * N * M // 8)  # an entry is far dearer than elsewhere
+    return attempt(lambda: share(work, batch, cost), batch * L * N * M // 2)  # an entry is far dearer than elsewhere
 
 
 def _numpy(value: Any) -> Any:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from unfold.algebra import energy, epsilon, squared_norm
-from unfold.layers.base import Fused, Layer
 from unfold.formulas.omp import blows_up, is_explained
-from unfold.operators.base import Operator
+from unfold.layers.base import Fused, Layer
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
 
 MOST_GRAM_ROWS = 4096  # or the kernel's Gram matrix would dwarf A
 TRUSTED_ERROR = 0.01  # of ||x||^2
@@ -69,7 +69,9 @@ class Omp(Layer):
         size, explained = support.shape[-1], self.explained(residual, measurement)
         noise_var = 0 * best if measurement.noise_var is None else measurement.known_noise_var()
         precise = noise_var * size * squared_norm(recipes) <= TRUSTED_ERROR * squared_norm(state.x)
-        in_doubt = state.in_doubt | blows_up(best, noise_var, squared_norm(residual), max(M - size, 1), squared_norm(recipe))
+        in_doubt = state.in_doubt | blows_up(
+            best, noise_var, squared_norm(residual), max(M - size, 1), squared_norm(recipe)
+        )
         in_doubt = in_doubt & ~(explained & precise & (size < M) & ~stuck)
         done = stuck | explained | (size >= min(M, operator.N))
         basis = torch.cat([state.basis, direction], 1)
@@ -83,7 +85,7 @@ class Omp(Layer):
         return after.done
 
     def fused(self, layers: Sequence[Layer], A: Operator) -> Fused | None:
-        if type(self) is not Omp or A.N > max(MOST_GRAM_ROWS, 2 * A.M):
+        if type(self) is not Omp or max(MOST_GRAM_ROWS, 2 * A.M) < A.N:
             return None
         from unfold.layers.fused.omp import fused_omp
 

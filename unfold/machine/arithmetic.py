@@ -36,7 +36,8 @@ class Borrowed:
     """Settings that belong to all threads. Each that enters calls `change`, and the last to leave puts all back."""
 
     def __init__(self, change: Callable[[ExitStack], object]) -> None:
-        self.change, self.lock, self.users, self.undo = change, threading.Lock(), 0, ExitStack()
+        self.change, self.lock, self.undo = change, threading.Lock(), ExitStack()
+        self.users = self.returns = 0
 
     def __enter__(self) -> None:
         with self.lock:
@@ -48,6 +49,7 @@ class Borrowed:
             self.users -= 1
             if not self.users:
                 self.undo.close()
+                self.returns += 1
 
 
 @contextmanager
@@ -77,3 +79,8 @@ def _single_precision(undo: ExitStack) -> None:
 
 
 _PROCESS = Borrowed(_single_precision)
+
+
+def calls_finished() -> int:
+    """Of the user's, each of which runs under `plain_arithmetic`."""
+    return _PROCESS.returns

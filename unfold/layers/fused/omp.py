@@ -14,7 +14,10 @@ class FusedOmp:
         assert A.unit is not None
         dense, self.column_scale = in_double(A.dense()[0]), (1 / A.unit[0, 0]).numpy()
         arrays = (each.resolve_conj().contiguous().numpy() for each in (dense.conj(), dense.T @ dense.conj()))
-        self.columns, self.sizes = omp.Columns(next(arrays), next(arrays), self.column_scale), (float(A.M), float(A.N), 0.0)
+        self.columns, self.sizes = (
+            omp.Columns(next(arrays), next(arrays), self.column_scale),
+            (float(A.M), float(A.N), 0.0),
+        )
 
     def __call__(self, y: np.ndarray, job: Job) -> tiles.Answers | None:
         def solve(parts: np.ndarray, answers: tiles.Answers, first: int, last: int) -> None:

@@ -4,7 +4,9 @@ Each entry makes a function from (A, y, noise variance, most non-zeros) to x, an
 """
 
 import importlib.util
+import os
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -45,6 +47,29 @@ def batched_omp(A, y, noise_var, most):
         sets, values, lengths = omp_v0(D, chunk, gram, most, tol=len(A) * noise_var)
         parts.append(chunk.new_zeros(len(chunk), A.shape[1]).scatter_add_(1, sets, values.squeeze(-1)))
     return torch.cat(parts) / norms
+
+
+class Spams:
+    """SPAMS's OMP at its best: unit columns in float32 and Fortran's order, and 0.9 of the noise as its tolerance.
+
+    A call is only the library's own, which returns a sparse matrix. `x` also makes that dense.
+    """
+
+    def __init__(self, A, y, noise_var):
+        # Its own OpenBLAS does not know recent processors, and is then less than half as fast.
+        if kind := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
+            os.environ.setdefault("OPENBLAS_CORETYPE", kind)
+        import spams
+
+        self.norms, (M, N) = A.norm(dim=0), A.shape
+        arrays = (np.asfortranarray(each.numpy()) for each in (y.T, A / self.norms))
+        self.call = partial(spams.omp, *arrays, L=min(M, N // 4), eps=0.9 * M * noise_var, numThreads=1)
+
+    def __call__(self):
+        return self.call()
+
+    def x(self):
+        return torch.from_numpy(self().T.toarray()) / self.norms
 
 
 PEERS = {

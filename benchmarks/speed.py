@@ -2,34 +2,30 @@
 
     python benchmarks/speed.py [--device cuda] [--plot speed.png] [SECTION ...]
 
-The sections are headline, inference, solvers, sizes, training, commands and scale.
-Peers that are not installed (`pip install '.[peers]'`) are left out. First calls are timed apart from later ones.
+The sections are spams, kinds, headline, inference, solvers, sizes, training, commands and scale. On a GPU, name them.
+`pip install '.[peers]'` first: spams and headline need SPAMS, and other peers are left out if they are missing.
+First calls are timed apart from later ones.
 """
 
 import argparse
 import itertools
-import math
 import tempfile
 from functools import partial
 
+import beside_spams
 import peers
 import torch
 from matplotlib.figure import Figure
 from plain import PLAIN
 from programs import commands, scale, training
 from threadpoolctl import threadpool_limits
-from timing import first_and_steady, sample, show
+from timing import first_and_steady, nmse_db, sample, show
 
 import unfold
 from unfold.algebra import product
 from unfold.recovery import last_matrix
 
 HEADLINE = [({"m": 150, "n": 250, "snr_db": 20}, -23.5), ({"m": 250, "n": 500, "snr_db": 40}, -44.3)]
-
-
-def nmse_db(estimate, x):
-    error = torch.as_tensor(estimate).to(x.device) - x[: len(estimate)]
-    return round(10 * math.log10(error.abs().square().sum() / x[: len(estimate)].abs().square().sum()), 2)
 
 
 def trained(problem, layers, device, **settings):
@@ -88,38 +84,31 @@ def sbl_runs(A, x, y, ard):
 
 
 def headline(device, plot):
-    count, figure = 32768 if device == "cuda" else 1000, Figure(figsize=(9.5, 4), layout="constrained")
+    """Every peer, on the CPU."""
+    count, figure = 1000, Figure(figsize=(9.5, 4.2), layout="constrained")
     for (settings, target), axes in zip(HEADLINE, figure.subplots(1, 2)):
         problem = unfold.Problem(**settings)
-        A, x, y = sample(problem, count, device)
-        net, depth = shortest_network(problem, target, device)
-        runs = peer_runs(A, x, y, problem.facts.noise_var, target)
-        rivals = list(runs)
-        runs["recover"] = partial(recover_anew, A, y), count
-        runs["recover, matrix seen before"] = lambda A=A, y=y: unfold.recover(A, y).x, count
+        A, x, y = sample(problem, count, "cpu")
+        runs, spams = peer_runs(A, x, y, problem.facts.noise_var, target), peers.Spams(A, y, problem.facts.noise_var)
+        plotted = ["SPAMS OMP", *runs, "recover"]
+        runs["recover"] = lambda A=A, y=y: unfold.recover(A, y).x, count
+        runs["recover, with its SVD"] = partial(recover_anew, A, y), count
         runs |= sbl_runs(A, x, y, runs["scikit-learn ARD"]) if "scikit-learn ARD" in runs else {}
-        runs[f"vamp_sbl, {depth} layers"] = partial(net, y, depth), count
-        rows = [[name, *first_and_steady(run), vectors, nmse_db(run(), x)] for name, (run, vectors) in runs.items()]
-        curve = [(first_and_steady(partial(net, y, t), 0, 0.2)[1], nmse_db(net(y, t), x)) for t in range(2, 11)]
-        whole, one = partial(net, y, depth), partial(net, y[0], depth)
-        single = [["as loaded", 1e3 * first_and_steady(one, 4)[1]]]
-        net.compile()
-        rows.append(["the same, compiled", *first_and_steady(whole, 2), count, nmse_db(whole(), x)])
-        single.append(["compiled", 1e3 * first_and_steady(one, 4)[1]])
-        rows.append([f"{2 * depth} bare products", *first_and_steady(bare_products(A, y, depth)), count, None])
-
-        best = min((steady / n for name, _, steady, n, db in rows if name in rivals and db <= target), default=None)
-        table = [[name, db, 1e6 * steady / n, best and best * n / steady, first] for name, first, steady, n, db in rows]
+        rows = [["SPAMS OMP", nmse_db(spams.x(), x), 1e6 * first_and_steady(spams)[1] / count]]
+        rows += [[name, nmse_db(run(), x), 1e6 * first_and_steady(run)[1] / n] for name, (run, n) in runs.items()]
         title = f"{settings['m']}x{settings['n']} at {settings['snr_db']} dB"
-        headers = ["", "NMSE (dB)", "us per vector", f"times the best peer at {target} dB", "first call (s)"]
-        show(f"{title}, {count} vectors", table, headers)
-        show("One vector through that network", single, ["", "ms"])
-        axes.plot(*zip(*((1e6 * time / count, db) for time, db in curve)), ".-", label="vamp_sbl, 2 to 10 layers")
-        for (name, db, microseconds, *_), marker in zip(table[: len(rivals) + 1], "sD^vo"):
-            axes.plot(microseconds, db, marker, label=name)
+        show(f"{title}, {count} vectors", rows, ["", "NMSE (dB)", "us per vector"])
+
+        for model in ("lamp_sbl_sparse", "vamp_sbl"):
+            net = beside_spams.trained(model, *settings.values())
+            calls = [partial(net, y, depth) for depth in range(3, net.depth + 1)]
+            curve = [(1e6 * first_and_steady(call, 0, 0.2)[1] / count, nmse_db(call(), x)) for call in calls]
+            axes.plot(*zip(*curve), ".-", label=f"{model}, from 3 layers on")
+        for (name, db, microseconds), marker in zip((row for row in rows if row[0] in plotted), "*sD^vo"):
+            axes.plot(microseconds, db, marker, label=name, markersize=10 if marker == "*" else 6)
         axes.set(xscale="log", xlabel="microseconds per vector", ylabel="NMSE (dB)", title=title)
         axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     if plot:
         figure.savefig(plot, dpi=110)
 
@@ -209,7 +198,8 @@ def sizes(device, plot):
     show("Microseconds per vector at 30 dB", rows, [*headers, "batched OMP", "OMP dB"])
 
 
-SECTIONS = {section.__name__: section for section in (headline, inference, solvers, sizes, training, commands, scale)}
+ALL = beside_spams.spams, beside_spams.kinds, headline, inference, solvers, sizes, training, commands, scale
+SECTIONS = {section.__name__: section for section in ALL}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -1,5 +1,6 @@
 """The clock, the data and the tables that the benchmarks share."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -26,6 +27,20 @@ def first_and_steady(function: Callable[[], object], warm_up: int = 0, budget: f
     if once > budget:
         return first, once
     return first, min(seconds(function, max(1, min(1000, int(budget / 3 / once)))) for _ in range(3))
+
+
+def race(functions: list[Callable[[], object]], rounds: int = 7, budget: float = 10.0) -> list[float]:
+    """The best time of each. They take turns of two calls, so that all meet the same machine."""
+    best, started = [math.inf] * len(functions), time.perf_counter()
+    for done in range(rounds):
+        if done < 2 or time.perf_counter() - started < budget:
+            best = [min(so_far, seconds(function), seconds(function)) for so_far, function in zip(best, functions)]
+    return best
+
+
+def nmse_db(estimate, x):
+    error = torch.as_tensor(estimate).to(x.device) - x[: len(estimate)]
+    return round(10 * math.log10(error.abs().square().sum() / x[: len(estimate)].abs().square().sum()), 2)
 
 
 def show(title, rows, headers):

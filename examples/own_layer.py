@@ -24,7 +24,7 @@ class SmoothThreshold(unfold.Layer):
         return State(measurement.zeros())
 
     def forward(self, state, measurement):
-        r = state.x + self.log_step.exp() * measurement.residual(state.x) @ measurement.A.conj()
+        r = state.x + self.log_step.exp() * measurement.operator.H(measurement.residual(state.x))
         size = (r.abs() / self.log_threshold.exp()) ** 4
         return State(r * size / (1 + size))
 

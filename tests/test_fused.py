@@ -74,12 +74,18 @@ def with_a_strong_entry(rng):
     return A, y + 1000 * A[:, 0]
 
 
+def very_sparse(rng):
+    A = normal(rng, (60, 100)) / 60**0.5
+    return A, normal(rng, (30, 2)) @ A[:, :2].T + 1e-3 * normal(rng, (30, 60))
+
+
 CASES = {
     "plain": lambda rng: sparse_problem(50, 90, 150, 20)[::2],
     "complex": lambda rng: sparse_problem(50, 90, 40, 30, is_complex=True)[::2],
     "noisy": lambda rng: sparse_problem(50, 90, 40, 6)[::2],
     "copied rows": lambda rng: [np.repeat(part, 2, axis) for part, axis in zip(sparse_problem(50, 90)[::2], (0, 1))],
     "dense and tall": dense_and_tall,
+    "very sparse": very_sparse,
     "a strong entry": with_a_strong_entry,
     "a zero vector": lambda rng: (normal(rng, (40, 60)), np.zeros((2, 40))),
 }

@@ -25,8 +25,9 @@ class Sizes(NamedTuple):
 class Screened(NamedTuple):
     """One value for each vector, in the user's units."""
 
-    final: np.ndarray  # it has settled, passes the tests of every solver, and needs no peeling
+    final: np.ndarray  # it has settled, and passes the tests of every solver
     in_doubt: np.ndarray
+    dominated: np.ndarray  # the gate of peeling
     status: np.ndarray  # 1 if the verdict is "uncertain"
     iterations: np.ndarray
     noise_var: np.ndarray
@@ -36,11 +37,11 @@ class Screened(NamedTuple):
 def fields(answers: Answers, column_scale: np.ndarray, given: np.ndarray, sizes: tuple) -> dict[str, Any] | None:
     """The answers' arrays and those of `Screened`, by name. `sizes` are those of `Sizes`."""
     (batch, _, N), real = answers.x_var.shape, answers.x_var.dtype
-    out = Screened(*[np.empty(batch, kind) for kind in (bool, bool, np.int64, np.int64, real, real)])
+    out = Screened(*[np.empty(batch, kind) for kind in (bool, bool, bool, np.int64, np.int64, real, real)])
     work = partial(screen, answers._replace(x=answers.x.view(real)), column_scale, given, Sizes(*sizes), out)
     if not attempt(lambda: share(work, batch, 16 * N), answers.x.size):
         return None
-    found = out._asdict() | answers._asdict()
+    found = out._asdict() | answers._asdict() | {"answers": answers}
     missing = [] if answers.nonzero.size else ["nonzero"]
     if not answers.x_var.size:  # a method without variances does not estimate the noise either
         missing += ["x_var", "error"] if len(given) else ["x_var", "error", "noise_var"]
@@ -72,7 +73,7 @@ def screen(
         if final and len(given):
             noise_var = given[min(v, len(given) - 1)] / unit / unit
             final = not trust.contradicts_noise(residual, whole, noise_var, sizes.M, L * width / N)
-        out.final[v], out.in_doubt[v], out.status[v] = final, False, 0
+        out.final[v], out.in_doubt[v], out.dominated[v], out.status[v] = final, False, False, 0
         if final and sizes.easy_count >= 0:
             _judge(answers, v, x_energy, total, column_scale, sizes, len(given) > 0, out)
 
@@ -119,9 +120,7 @@ def _judge(
         own_total += x_energy[n] / scale
     M, N, rank, easy_count = sizes
     hiding = trust.may_hide_some(strong / own_total, figures[RESIDUAL, v], N)
-    out.final[v], out.in_doubt[v] = (
-        not (hiding and trust.has_room(count, easy_count, noise_var, M, N)),
-        doubt > trust.DOUBT,
-    )
+    out.dominated[v] = hiding and trust.has_room(count, easy_count, noise_var, M, N)
+    out.in_doubt[v] = doubt > trust.DOUBT
     uncertain = out.error[v] > trust.MOST_ERROR or trust.risky(doubt, np.sqrt(spread), oracle)
     out.status[v] = uncertain or (not noise_known and trust.noise_may_be_signal(doubt, count, M, N, rank))

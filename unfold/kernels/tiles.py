@@ -29,6 +29,9 @@ class Answers(NamedTuple):
     nonzero: np.ndarray
     figures: np.ndarray  # (FIGURES, batch), in double precision
 
+    def residual_energies(self) -> np.ndarray:
+        return self.figures[RESIDUAL] * self.figures[UNIT] ** 2
+
 
 # Of each vector. The last three are in the layers' units: those of y / unit, and of A with unit columns.
 FIGURES = UNIT, ITERATIONS, SETTLED, NOISE_VAR, RESIDUAL, WHOLE = range(6)

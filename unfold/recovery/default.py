@@ -26,7 +26,7 @@ from unfold.operators.base import Operator, once
 from unfold.recovery.columns import has_weak_columns, judge_weak_columns
 from unfold.recovery.fast_layers import QUIET_LAYERS, fast_layers, quiet_layers, shipped_kernel
 from unfold.recovery.few_rows import checked, is_shaky, mistakes_show, shaky, tempered
-from unfold.recovery.peeling import peeled
+from unfold.recovery.peeling import hides_nothing, peeled
 from unfold.recovery.search import search
 from unfold.recovery.self_test import easy_count, overconfidence
 from unfold.recovery.smooth import smoothed, vague
@@ -35,6 +35,7 @@ from unfold.solving.shortcut import screened
 from unfold.solving.solution import Solution, Status, in_user_units, redo
 
 FEW = 32  # rows or columns, up to which the fast layers can settle on a wrong answer whatever the matrix
+GLANCE = 4  # fast layers, for peeling
 MISLED, BLIND = 1.25, 3.0  # their overconfidence from which the search pays, and from which they cannot be trusted
 
 
@@ -58,7 +59,7 @@ def solve(measurement: Measurement, iterations: int | None = None) -> Solution:
 def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any] | None:
     """The fast layers' kernel on the user's y. Most answers are final after that, and never meet `solve`.
 
-    So is one in doubt if the quiet start leaves it in doubt, as it does wherever the noise is real.
+    So are those that pass a gate, but that the stage's first step would leave as they are.
     """
     if (easy := _easy_count(A)) is None:
         return None
@@ -67,13 +68,17 @@ def shortcut(A: Operator, y: np.ndarray, noise_var: np.ndarray) -> dict[str, Any
         job = Job(quiet + VampSbl.max_iterations, False, y.shape[1], noise_var)
         return screened(shipped_kernel(A, quiet, False), y, job, easy)
 
-    fields = run(y, 0)
-    if fields is not None and A.M <= FEW:
+    if (fields := run(y, 0)) is None:
+        return None
+    if np.count_nonzero(rows := fields["dominated"]):
+        given = noise_var[rows] if len(noise_var) > 1 else noise_var
+        fields["final"][rows] = hides_nothing(shipped_kernel(A, 0, False), A, y, fields, Job(GLANCE, True, 1, given))
+    if A.M <= FEW:
         fields["final"] &= ~is_shaky(fields["error"], fields["nonzero"][:, 0].sum(-1))
         fields["nonzero"] = fields["nonzero"] if len(noise_var) else tempered(fields["nonzero"])
-    elif fields is not None and not len(noise_var) and np.count_nonzero(doubtful := fields["in_doubt"]):
-        second = run(y[doubtful], QUIET_LAYERS)
-        fields["final"][doubtful] &= second is not None and second["in_doubt"]
+    elif not len(noise_var) and np.count_nonzero(rows := fields["in_doubt"]):
+        second = run(y[rows], QUIET_LAYERS)  # where the noise is real, it ends in doubt again
+        fields["final"][rows] &= second is not None and second["in_doubt"]
     return fields
 
 
@@ -95,7 +100,7 @@ def search_alone(measurement: Measurement, iterations: int | None = None) -> Sol
 
 def _by_layers(measurement: Measurement) -> Solution:
     whitened = measurement.whitened()
-    solution = peeled(_layers, whitened, glance=4)
+    solution = peeled(_layers, whitened, GLANCE)
     if whitened.noise_var is None:
         solution = redo(in_doubt(solution, whitened) | solution.unsettled, _quiet_start, solution, whitened)
     if solution.unsettled.any():  # past the phase transition the search does no better, and takes the longest
@@ -106,7 +111,7 @@ def _by_layers(measurement: Measurement) -> Solution:
 
 def _by_checked_layers(measurement: Measurement) -> Solution:
     whitened = measurement.whitened()
-    solution = peeled(_layers, whitened, glance=4)
+    solution = peeled(_layers, whitened, GLANCE)
     solution = _finished(redo(gate := shaky(solution, whitened), _check, solution, whitened), whitened)
     if whitened.noise_var is None:
         return solution._replace(nonzero=tempered(solution.nonzero).where(~gate, solution.nonzero))

@@ -5,17 +5,23 @@ comes first, and the work goes on where that halves the residual.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unfold.algebra import energy, reals_per_entry, total
 from unfold.formulas.trust import has_room, is_strong, may_hide_some
+from unfold.layers.base import Fused, Job
+from unfold.machine.arithmetic import plain_arithmetic
 from unfold.measurement import Measurement
+from unfold.operators.base import Operator
 from unfold.recovery.self_test import easy_count
 from unfold.recovery.trust import better
 from unfold.solving.solution import Solution, redo
 
+GAIN = 0.5  # the share of the residual that a glance must get below
 LEAD = 16.0  # nats for each real number per coordinate: a settled answer does not yield to one that fits the noise
 
 Solver = Callable[[Measurement, int | None], Solution]  # with the number of iterations, or by its own rule
@@ -25,7 +31,7 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
     def at_a_glance(solution: Solution, measurement: Measurement) -> Solution:
         rest, unit = _without_strong(solution, measurement)
         left = rest.residual_energy(solver(rest, glance).x) * unit**2
-        return redo(left < measurement.residual_energy(solution.x) / 2, in_full, solution, measurement)
+        return redo(left < GAIN * measurement.residual_energy(solution.x), in_full, solution, measurement)
 
     def in_full(solution: Solution, measurement: Measurement) -> Solution:
         (rest, unit), strong = _without_strong(solution, measurement), _strong(solution)
@@ -37,6 +43,16 @@ def peeled(solver: Solver, measurement: Measurement, glance: int, peels: int = 3
 
     solution = solver(measurement, None)
     return redo(_dominated(solution, measurement), at_a_glance, solution, measurement) if peels else solution
+
+
+@plain_arithmetic()
+def hides_nothing(kernel: Fused | None, A: Operator, y: np.ndarray, first: dict[str, Any], glance: Job) -> Any:
+    """The glance of `peeled` by a kernel, at those of its `first` answers to the user's y that are dominated."""
+    rows = first["dominated"]
+    x, x_var = (torch.from_numpy(first[name][rows]) for name in ("x", "x_var"))
+    rest = y[rows] - A(x * is_strong(energy(x), x_var)).numpy()
+    second = None if kernel is None else kernel(rest, glance)
+    return second is not None and second.residual_energies() >= GAIN * first["answers"].residual_energies()[rows]
 
 
 def _dominated(solution: Solution, measurement: Measurement) -> Tensor:

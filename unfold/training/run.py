@@ -183,7 +183,8 @@ def _require_room(config: TrainConfig, facts: Facts, custom: Callable[[], Layer]
     activations = (config.layers + 1) * (numbers * (8 if facts.is_complex else 4) + 4 * weights)
     what = f"training {config.layers} layers of {facts.M}x{facts.N} on batches of {config.training.batch_size}"
     what += f" with {facts.snapshots:,} snapshots" if facts.snapshots > 1 else ""
-    require_memory(4 * 7 * copies * weights + activations + 10**5 * config.layers, what, device)
+    each = 4 * (7 if device.type == "cuda" else 11)  # bytes for a weight; the host also holds a save in the making
+    require_memory(each * copies * weights + activations + 10**5 * config.layers, what, device)
 
 
 def _build_network(

@@ -5,8 +5,9 @@ model:
   tied: false
   tied_matrices: true
   ridge: 1.0  # where the learned ridge of B starts
-  cut: 0.1  # gains below this become exactly 0
+  cut: 0.3  # gains below this become exactly 0
 training:
   steps: 0
   joint_steps: 500
-  earlier_weight: 0.05
+  lr: 0.1
+  earlier_weight: 0.02  # the last layers decide the ridge

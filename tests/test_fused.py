@@ -1,13 +1,16 @@
 """The fused layers against the torch layers, which define them, and the doors that lead to them."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from support import ENVIRONMENT, QUICK, nmse_db, normal, small_problem, sparse_problem
 from test_contract import disturbed, untrained
+from torch.autograd import forward_ad
 
 import unfold
 from unfold.kernels import tiles
@@ -188,3 +191,33 @@ def test_omp_gives_the_same_by_its_kernel(is_complex, snapshots, options, size, 
     assert_same(
         unfold.recover(uneven(A), y, "omp", **given), in_torch(unfold.recover, uneven(A), y, "omp", **given), 1e-7
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_whatever_follows_each_step_gets_the_torch_layers():
+    network = disturbed(untrained("lamp_sbl", small_problem())).requires_grad_(False)
+    y, other = torch.randn(2, 3, 12, generator=torch.Generator().manual_seed(0))
+    x = network(other)
+    torch.testing.assert_close(torch.jit.trace(network, y)(other), x)
+    jacobian = torch.autograd.functional.jacobian(network, y[0])
+    torch.testing.assert_close(torch.func.jacrev(network)(y[0]), jacobian)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(network(forward_ad.make_dual(y[0], other[0]))).tangent
+    torch.testing.assert_close(tangent, jacobian @ other[0], atol=1e-4, rtol=0)
+
+
+def test_a_network_that_moves_to_shared_memory_goes_on():
+    network, y = untrained("lamp_sbl", small_problem(m=400, n=600), 2).requires_grad_(False), torch.ones(400)
+    x = network(y)
+    assert torch.equal(network.share_memory()(y), x)
+
+
+def test_the_last_matrix_keeps_nothing_of_networks_that_are_gone():
+    A, _, y, _ = sparse_problem()
+    for model in ("vamp_sbl", "lamp_sbl_sparse") * 3:
+        network = untrained(model, small_problem()).requires_grad_(False)
+        unfold.recover(A, y, network)
+        alive = weakref.ref(network.layer(0))
+        del network
+        gc.collect()
+        assert alive() is None and len(last_matrix._last.operator.weighted) == 2

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unfold.errors import InputError, require
+from unfold.machine.arithmetic import is_watched
 from unfold.machine.devices import require_served
 from unfold.machine.memory import require_memory
 
@@ -42,7 +43,7 @@ def _table_of_numbers(table: Any, name: str) -> np.ndarray:
 
 
 def require_finite(value: Tensor, name: str) -> None:
-    if _suits_numpy(value) and value.numel() <= 2**12:
+    if _suits_numpy(value) and value.numel() <= 2**12 and not is_watched():
         require(np.isfinite(value.numpy(force=True)).all(), f"{name} contains NaN or infinity")
     elif value.numel() and (value.is_floating_point() or value.is_complex()):
         parts = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value

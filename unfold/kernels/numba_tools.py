@@ -42,7 +42,7 @@ def kernel(function: Callable[..., Any] | None = None, *, foreign: tuple = (), *
     constants = repr([part for part in foreign if not isinstance(part, ModuleType)])
     function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, files)) + constants.encode()):x}"
     compiled = numba.njit(**OPTIONS | options)(function)
-    with suppress(RuntimeError):
+    with suppress(RuntimeError, AttributeError):  # no such folder, or NUMBA_DISABLE_JIT
         compiled.enable_caching()
     _kernels.add(compiled)
     return compiled
@@ -53,6 +53,8 @@ def attempt(work: Callable[[], object], entries: int) -> bool:
 
     That is so if a kernel is not in the cache and the job is small, unless several calls before have passed one up.
     """
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return False
     token = _may_wait.set(entries >= LARGE_JOB)
     try:
         work()

@@ -1,6 +1,7 @@
 """Threads for the CPU kernels, as many as torch uses."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
@@ -21,6 +22,7 @@ def share(work: Callable[[int, int], None], batch: int, cost: int, at_once: int 
     if batch * cost < 2 * THREAD_WORK:
         return work(0, batch)
     threads = min(torch.get_num_threads(), batch, batch * cost // THREAD_WORK)
+    threads = threads if threading.main_thread().is_alive() else 1  # once Python is ending, no pool takes work
     parts = min(batch, threads * -(-batch // (threads * (at_once or batch))))
     edges = [batch * part // parts for part in range(parts + 1)]
     work(0, 0)  # so that any compiling is met with in the caller's thread

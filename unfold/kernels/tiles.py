@@ -18,7 +18,7 @@ from unfold.kernels.threads import share
 
 PADDING = 32
 SMALL_PRODUCT, ROWS = 10**6, 192  # multiplications; and a tile's rows for larger ones
-AT_ONCE = 2**18  # entries of x for one call of a kernel, between which Ctrl-C is noticed
+MOST_ROWS, MOST_WORK = 1024, 2**35  # for one call of a kernel, between which Ctrl-C is noticed
 
 
 class Answers(NamedTuple):
@@ -65,7 +65,12 @@ def places(W: np.ndarray, snapshots: int) -> int:
 
 
 def run(
-    solve: Callable[[np.ndarray, Answers, int, int], None], y: np.ndarray, N: int, copies: tuple[int, int], cost: int
+    solve: Callable[[np.ndarray, Answers, int, int], None],
+    y: np.ndarray,
+    N: int,
+    copies: tuple[int, int],
+    cost: int,
+    incidental: bool = False,
 ) -> Answers | None:
     """`solve(y, answers, first, last)` over y (batch, snapshots, M), or None if its kernel is not worth compiling yet.
 
@@ -73,12 +78,11 @@ def run(
     """
     (batch, L, _), real = y.shape, y.real.dtype
     x, x_var, nonzero = np.empty((batch, L, N), y.dtype), *(np.empty((batch, count, N), real) for count in copies)
-    y, answers = (
-        (y if y.flags.carray else y.copy()).view(real),
-        Answers(x.view(real), x_var, nonzero, np.empty((6, batch))),
-    )
-    work, at_once = partial(solve, y, answers), max(1, AT_ONCE // (L * N))
-    return answers._replace(x=x) if attempt(lambda: share(work, batch, cost, at_once), x.size) else None
+    answers = Answers(x.view(real), x_var, nonzero, np.empty((len(FIGURES), batch)))
+    work = partial(solve, (y if y.flags.carray else y.copy()).view(real), answers)
+    at_once = max(1, min(MOST_ROWS // L, MOST_WORK // cost))
+    done = attempt(lambda: share(work, batch, cost, at_once), 0 if incidental else x.size)
+    return answers._replace(x=x) if done else None
 
 
 @numba.njit

@@ -18,6 +18,7 @@ class Job(NamedTuple):
     exact: bool  # whether every vector runs them all
     copies: int = 0  # of each vector's variances and probabilities: none, one, or one for each snapshot
     noise_var: np.ndarray = np.empty(0)  # in double precision: none, one, or one for each vector
+    incidental: bool = False  # whether it is our own job, not the user's: then it never counts as large
 
 
 class Fused(Protocol):

@@ -160,7 +160,7 @@ class Delta(Slot):
         if torch.compiler.is_compiling() or not _is_large(*delta.shape):
             return Matrix(form())
         if delta.requires_grad or start.dense().requires_grad:
-            start.derived.pop(("delta", id(self)), None)  # a stamp would miss the steps of a CUDA graph
+            start.forget("delta", self)
             return Matrix(form())
         return start.kept("delta", [self], lambda _: Matrix(form()))
 
@@ -187,13 +187,11 @@ class Ridge(Slot):
         self.log_ridge = nn.Parameter(torch.tensor(math.log(ridge)))
 
     def forward(self, A: Operator) -> Operator:
-        key = "ridge", id(self)
         if self.log_ridge.requires_grad or A.dense().requires_grad:
-            if not torch.compiler.is_compiling():
-                A.derived.pop(key, None)  # a stamp would miss the steps of a CUDA graph
+            A.forget("ridge", self)
             return self._factored(A) if A.shared and _is_large(A.M, A.N) else self._compute(A)
         if torch.compiler.is_compiling():  # whoever compiles has called this just before
-            return A.derived[key][1] if key in A.derived else self._compute(A)
+            return A.last_kept("ridge", self) or self._compute(A)
         return A.kept("ridge", [self], self._compute)
 
     def _compute(self, A: Operator) -> Operator:

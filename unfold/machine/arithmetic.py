@@ -84,3 +84,14 @@ _PROCESS = Borrowed(_single_precision)
 def calls_finished() -> int:
     """Of the user's, each of which runs under `plain_arithmetic`."""
     return _PROCESS.returns
+
+
+def is_watched() -> bool:
+    """Whether a tracer, forward-mode AD, a `torch.func` transform, a dispatch mode or a global hook follows each step.
+
+    None of them would see into a kernel.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    hooked = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    return bool(hooked or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())

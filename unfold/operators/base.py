@@ -61,6 +61,7 @@ class Operator:
         self.M, self.N, self.dtype, self.device = M, N, dtype, device
         self.real_dtype = {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
         self.derived: dict[tuple, Any] = {}
+        self.weighted: dict[tuple, tuple[Stamp, Any]] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -81,13 +82,26 @@ class Operator:
         return self
 
     def kept(self, name: object, modules: Sequence[nn.Module], derive: Callable[["Operator"], Value]) -> Value:
-        """Like `once`, for what also depends on weights: it is derived anew whenever those have changed."""
-        key = name, id(modules[0])
-        entry = self.derived.get(key)
+        """Like `once`, for what also depends on weights: it is derived anew whenever those have changed.
+
+        What came from modules that no longer exist is dropped then too.
+        """
+        entry = self.weighted.get(key := (name, id(modules[0])))
         if entry is None or not entry[0].holds(modules):
+            self.weighted = {other: own for other, own in [*self.weighted.items()] if not own[0].is_orphan()}
             with lasting():
-                entry = self.derived[key] = Stamp(modules), derive(self)
+                entry = Stamp(modules), derive(self)
+            self.weighted[key] = entry
         return entry[1]
+
+    def last_kept(self, name: object, module: nn.Module) -> Any:
+        """Unchecked, for compiled code, which cannot check. None if there is nothing."""
+        return self.weighted.get((name, id(module)), (None, None))[1]
+
+    def forget(self, name: object, module: nn.Module) -> None:
+        """While a module trains, since a stamp would miss the steps of a CUDA graph."""
+        if not torch.compiler.is_compiling():
+            self.weighted.pop((name, id(module)), None)
 
     @once
     def row_weight(self) -> Tensor:

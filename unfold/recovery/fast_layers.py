@@ -34,9 +34,9 @@ def shipped_kernel(A: Operator, quiet: int, whitened: bool) -> Fused | None:
         return layer.fused([layer], A, whitened) if A.shared and A.device.type == "cpu" else None
 
 
-def fast_layers(measurement: Measurement, iterations: int | None = None) -> Solution:
+def fast_layers(measurement: Measurement, iterations: int | None = None, incidental: bool = False) -> Solution:
     """So many iterations, or else until each vector settles."""
-    return _run(measurement, 0, iterations or VampSbl.max_iterations, iterations is not None)
+    return _run(measurement, 0, iterations or VampSbl.max_iterations, iterations is not None, incidental)
 
 
 def quiet_layers(measurement: Measurement) -> Solution:
@@ -44,9 +44,9 @@ def quiet_layers(measurement: Measurement) -> Solution:
     return _run(measurement, QUIET_LAYERS, QUIET_LAYERS + VampSbl.max_iterations, False)
 
 
-def _run(measurement: Measurement, quiet: int, limit: int, exact: bool) -> Solution:
+def _run(measurement: Measurement, quiet: int, limit: int, exact: bool, incidental: bool = False) -> Solution:
     y, kernel = measurement.y, shipped_kernel(measurement.operator, quiet, True)
-    job = Job(limit, exact, 1, noise_array(measurement.noise_var) if kernel else np.empty(0))
+    job = Job(limit, exact, 1, noise_array(measurement.noise_var) if kernel else np.empty(0), incidental)
     if kernel is None or (answers := kernel(as_array(y, y.dtype), job)) is None:
         return iterate([_shipped(y.device, quiet)], measurement, limit, exact)
     x, x_var, nonzero, figures = map(torch.from_numpy, answers)

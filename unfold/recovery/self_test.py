@@ -87,4 +87,4 @@ def trials(Phi: Operator, vectors: dict[int, int], count: Tensor) -> tuple[Tenso
 
     measurement = Measurement(Phi(x) + noise, Phi).at_unit_power()
     assert measurement.unit is not None
-    return x, fast_layers(measurement).scaled(measurement.unit)
+    return x, fast_layers(measurement, incidental=True).scaled(measurement.unit)

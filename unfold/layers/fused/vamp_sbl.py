@@ -1,5 +1,6 @@
 """`VampSbl` layers as their kernel takes them."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ class FusedVampSbl:
     """On the user's A and y or, if `whitened`, on a measurement that already is."""
 
     def __init__(self, layers: Sequence[Any], A: Operator, whitened: bool = False) -> None:
-        self.first, self.Phi = layers[0], A if whitened else A.normalised(True).rotation(False).Phi
+        self.first = weakref.proxy(layers[0])  # an operator keeps this, but must not keep the layers
+        self.Phi = A if whitened else A.normalised(True).rotation(False).Phi
         self.arrays = _rotated(A, whitened)
         each = [_weights(layer) for layer in layers]
         self.weights = kernel.Weights(*(torch.stack(part).to(A.real_dtype).numpy() for part in zip(*each)))
@@ -38,8 +40,8 @@ class FusedVampSbl:
             vectors = np.empty(min(places, end - start), record)
             kernel.solve(self.arrays, self.weights, task, vectors, y, answers, start, end)
 
-        cost = 2 * min(job.limit, 10) * L * self.arrays.Phi.size
-        return tiles.run(solve, y, Phi.N, (job.copies, job.copies), cost)
+        cost = 2 * (job.limit if job.exact else 10 + first.quiet) * L * self.arrays.Phi.size
+        return tiles.run(solve, y, Phi.N, (job.copies, job.copies), cost, job.incidental)
 
 
 @once

@@ -23,6 +23,7 @@ from unfold.formulas import Scalar
 from unfold.kernels.sequential import Linear, RuleArrays, RuleGains, Sites
 from unfold.layers.parts import gaussian
 from unfold.layers.parts.crossovers import Crossover, SiteGains
+from unfold.machine.arithmetic import is_watched
 from unfold.priors import Posterior, Prior
 
 BLOCK = 20
@@ -111,7 +112,7 @@ def argsort(keys: Tensor) -> Tensor:
 
     NumPy sorts integers in vector registers, so each key's last bits give way to its index.
     """
-    if _is_tracing() or not keys.is_cpu:
+    if is_watched() or not keys.is_cpu:
         return keys.argsort(stable=True)
     bits, mask = in_double(keys).numpy(force=True).view(np.int64), (1 << keys.shape[1].bit_length()) - 1
     ranked = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)  # negative floats count backwards
@@ -155,14 +156,10 @@ def _put(field: Tensor, block: Tensor, part: Tensor) -> Tensor:
     return field.scatter(-1, block.unsqueeze(1).expand_as(part), part.to(field.dtype))
 
 
-def _is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
 def _kernels(A: Tensor, B: Tensor | None, y: Tensor, *others: Scalar) -> ModuleType | None:
     """The kernels that can take these inputs, if any."""
     tensors = [value for value in (A, B, y, *others) if isinstance(value, Tensor)]
-    if _is_tracing() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    if is_watched() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return None
     if any(torch.finfo(tensor.dtype).bits < 32 for tensor in tensors):
         return None

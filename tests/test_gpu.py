@@ -76,7 +76,7 @@ def test_a_replayed_step_trains_like_eager_ones(model, options, changes, monkeyp
 
     settings = QUICK | options | {"layers": 2, "steps": 2, "joint_steps": 3, "lr": 0.01, "device": "cpu"}
     monkeypatch.setattr(summary, "_draw", lambda *_: None)
-    monkeypatch.setattr(sequential, "_is_tracing", lambda: True)  # Numba's kernels pass torch by; a GPU's do not
+    monkeypatch.setattr(sequential, "is_watched", lambda: True)  # Numba's kernels pass torch by; a GPU's do not
     eager = last_weights("eager")
     monkeypatch.setattr(step, "capture", capture)
     monkeypatch.setattr(step.Step, "take", graphed_take)

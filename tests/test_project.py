@@ -31,6 +31,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def call(module, words, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["command", *words])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "command", raising=False)  # as a script has
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     try:
         module.main()

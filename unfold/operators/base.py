@@ -33,7 +33,7 @@ def once(function: Callable[..., Value]) -> Callable[..., Value]:
         key = (function.__name__, *arguments)
         if key in operator.derived:
             return operator.derived[key]
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return function(operator, *arguments)
         with lasting():
             return operator.derived.setdefault(key, function(operator, *arguments))
@@ -86,6 +86,8 @@ class Operator:
 
         What came from modules that no longer exist is dropped then too.
         """
+        if torch.jit.is_tracing():
+            return derive(self)
         entry = self.weighted.get(key := (name, id(modules[0])))
         if entry is None or not entry[0].holds(modules):
             self.weighted = {other: own for other, own in [*self.weighted.items()] if not own[0].is_orphan()}

@@ -197,10 +197,12 @@ def test_omp_gives_the_same_by_its_kernel(is_complex, snapshots, options, size, 
 def test_whatever_follows_each_step_gets_the_torch_layers():
     network = disturbed(untrained("lamp_sbl", small_problem())).requires_grad_(False)
     y, other = torch.randn(2, 3, 12, generator=torch.Generator().manual_seed(0))
+    gradient = torch.func.grad(lambda y: network(y).sum())(y[0])  # before anything was derived
     x = network(other)
     torch.testing.assert_close(torch.jit.trace(network, y)(other), x)
     jacobian = torch.autograd.functional.jacobian(network, y[0])
     torch.testing.assert_close(torch.func.jacrev(network)(y[0]), jacobian)
+    torch.testing.assert_close(gradient, jacobian.sum(0), atol=1e-4, rtol=0)
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(network(forward_ad.make_dual(y[0], other[0]))).tangent
     torch.testing.assert_close(tangent, jacobian @ other[0], atol=1e-4, rtol=0)

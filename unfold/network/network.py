@@ -14,7 +14,7 @@ from unfold.errors import InputError, require
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Job, Layer, states
 from unfold.layers.slots import Slot
-from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.arithmetic import is_watched, plain_arithmetic
 from unfold.machine.compilation import Compiled
 from unfold.machine.devices import require_served
 from unfold.machine.memory import chunk_size, require_memory
@@ -119,6 +119,8 @@ class Network(nn.Module):
             return self._behind(self.A, device)
         kept, sources = self._operator, [self.A, *(self.dictionary.factors if self.dictionary else ())]
         if kept is None or kept[1].device != device or not kept[0].holds(sources):
+            if is_watched():
+                return self._behind(self.A, device)
             with lasting():
                 self._operator = kept = Stamp(sources), self._behind(self.A, device)
         return kept[1]

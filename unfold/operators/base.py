@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unfold.algebra import abs2, in_double, mean, or_one, product, rows_of, total
+from unfold.machine.arithmetic import is_watched
 from unfold.machine.memory import require_memory
 from unfold.machine.stamps import Stamp
 
@@ -26,14 +27,14 @@ def lasting() -> Iterator[None]:
 
 
 def once(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Keep with an operator what a method or function makes of it. What a compiler traces is not kept."""
+    """Keep with an operator what a method or function makes of it. What is made under a tracer is not kept."""
 
     @wraps(function)
     def kept(operator: "Operator", *arguments: Any) -> Value:
         key = (function.__name__, *arguments)
         if key in operator.derived:
             return operator.derived[key]
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if is_watched():
             return function(operator, *arguments)
         with lasting():
             return operator.derived.setdefault(key, function(operator, *arguments))
@@ -86,10 +87,10 @@ class Operator:
 
         What came from modules that no longer exist is dropped then too.
         """
-        if torch.jit.is_tracing():
-            return derive(self)
         entry = self.weighted.get(key := (name, id(modules[0])))
         if entry is None or not entry[0].holds(modules):
+            if is_watched():
+                return derive(self)
             self.weighted = {other: own for other, own in [*self.weighted.items()] if not own[0].is_orphan()}
             with lasting():
                 entry = Stamp(modules), derive(self)

@@ -17,7 +17,7 @@ from unfold.kernels.numba_tools import attempt, stage
 from unfold.kernels.threads import share
 
 PADDING = 32
-SMALL_PRODUCT, ROWS = 10**6, 192  # multiplications; and a tile's rows for larger ones
+SMALL_PRODUCT, ROWS = 10**6, 256  # multiplications; and a tile's rows for larger ones
 MOST_ROWS, MOST_WORK = 1024, 2**35  # for one call of a kernel, between which Ctrl-C is noticed
 
 

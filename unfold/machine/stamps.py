@@ -28,9 +28,7 @@ class Stamp:
         self.tensors = [part for part in (*sources, *self.parts) if isinstance(part, Tensor)]
         self.held = [tensor.detach() for tensor in self.tensors]  # so that no other tensor takes their addresses
         flat = [tensor.numpy().ravel("K") for tensor in self.held if _is_readable(tensor)]
-        self.ends: list = [
-            end for each in flat for end in ((each,) if len(each) <= ENDS else (each[:ENDS], each[-ENDS:]))
-        ]
+        self.ends = [end.data for each in flat for end in ([each[:ENDS], each[-ENDS:]] if len(each) > ENDS else [each])]
         unread = [tensor for tensor in self.tensors if not _is_readable(tensor) or tensor.numel() > ENDS]
         self.counted = [tensor for tensor in unread if not tensor.is_inference()]
         self.marks, self.values = self._marks(), b"".join(self.ends)

@@ -6,14 +6,14 @@ solves vectors of its own problem, and an answer that lies well beyond those is 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unfold.algebra import energy, in_double, squared_norm, total
-from unfold.models import Facts
 from unfold.operators.base import Operator
+from unfold.settings.config import WITHOUT_PRIOR
 
 VECTORS = 256
 MARGIN = 1.3
@@ -35,10 +35,12 @@ class Familiarity:
     A network that takes y in `any_units` may leave a large residual, if it is not a large share of y too.
     """
 
-    def __init__(
-        self, facts: Facts, A: Operator, solve: Callable[[Tensor], Tensor], has_prior: bool, any_units: bool
-    ) -> None:
-        self.A, self.any_units, self.margin = A, any_units, MARGIN if has_prior else ROUGH_MARGIN
+    def __init__(self, network: Any, A: Operator, solve: Callable[[Tensor], Tensor]) -> None:
+        facts, first = network.facts, network.layer(0)
+        blank = network.measurement(torch.ones(1, facts.snapshots, facts.M, dtype=A.dtype, device=A.device))
+        self.A, self.any_units = A, first.prepare(blank).unit is not None and not first.needs_noise_var
+        has_prior = not facts.fingerprint and network.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
+        self.margin = MARGIN if has_prior else ROUGH_MARGIN
         generator = torch.Generator().manual_seed(0)
         x = facts.prior.sample((VECTORS, facts.snapshots, facts.N), A.dtype, generator, facts.non_zeros)
         noise = torch.randn(VECTORS, facts.snapshots, facts.M, dtype=A.dtype, generator=generator)

@@ -7,6 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,7 +26,6 @@ from unfold.network.export import write_program
 from unfold.network.familiarity import Familiarity
 from unfold.operators.base import Operator, lasting
 from unfold.operators.structured import Composed, Kronecker, sensing
-from unfold.settings.config import WITHOUT_PRIOR
 from unfold.solving.driver import iterate
 from unfold.solving.result import Result, collect
 from unfold.solving.shortcut import as_array, fused, screened
@@ -155,33 +155,45 @@ class Network(nn.Module):
         `layers` stops early, or runs a tied network deeper. The result is on y's device and in its precision.
         """
         depth, y = self.checked_depth(layers), as_tensor(y, "y")
+        if (x := self._by_kernel(y, depth)) is not None:
+            return x
         batch, dtype, result_dtype = self._checked(y)
         if torch.compiler.is_compiling():
             with plain_arithmetic():
                 x = self.estimate(batch.to(dtype), depth)
         else:
-            if not (y.is_cuda and self._compiled):  # there it would make the host wait, for longer than the work takes
-                require_finite(y, "y")
-            require_memory(
-                batch.shape[0] * self.facts.snapshots * self.facts.N * dtype.itemsize, "the result", y.device
-            )
-            found = self._by_kernel(batch, dtype, depth)
-            x = self._by_layers(batch, dtype, depth) if found is None else found
+            x = self._by_layers(batch, dtype, depth)
         return x.to(y.device, result_dtype).reshape(*y.shape[:-1], *self.facts.shape)
 
-    def _by_kernel(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor | None:
-        if self._compiled or not (y.is_cpu and y.numel()) or (y.requires_grad and torch.is_grad_enabled()):
+    def _by_kernel(self, y: Tensor, depth: int) -> Tensor | None:
+        """`forward` with next to no work around the kernel, or None if anything is out of the ordinary."""
+        if torch.compiler.is_compiling() or self._compiled or (y.requires_grad and torch.is_grad_enabled()):
             return None
-        kernel = fused(self.stack(), self.operator(self.device).to(dtype), depth)
-        if kernel is None or (answers := kernel(as_array(y, dtype), Job(depth, True))) is None:
+        facts, place = self.facts, self._place
+        vector = (facts.snapshots, facts.M) if facts.snapshots > 1 else (facts.M,)
+        if not (y.is_cpu and place.is_cpu and place.itemsize > 2 and y.shape[-len(vector) :] == vector and y.numel()):
             return None
-        return self._signal(torch.from_numpy(answers.x))
+        if y.dtype not in (
+            (place.dtype.to_complex(), torch.cdouble) if facts.is_complex else (place.dtype, torch.double)
+        ):
+            return None
+        if (kernel := fused(self.stack(), self.operator(y.device).to(y.dtype), depth)) is None:
+            return None
+        batch = y.numpy(force=True).reshape(-1, facts.snapshots, facts.M)
+        require_memory(batch.nbytes * facts.N / facts.M, "the result")
+        if not np.isfinite(batch).all() or (answers := kernel(batch, Job(depth, True))) is None:
+            return None
+        x = answers.x if self.dictionary is None else self._signal(torch.from_numpy(answers.x)).numpy()
+        return torch.from_numpy(x.reshape(*y.shape[:-1], *facts.shape))
 
     def _signal(self, x: Tensor) -> Tensor:
         return x if self.dictionary is None else plain_arithmetic()(self.dictionary.to(x.device))(x)
 
     @plain_arithmetic()
     def _by_layers(self, y: Tensor, dtype: torch.dtype, depth: int) -> Tensor:
+        if not (y.is_cuda and self._compiled):  # there it would make the host wait, for longer than the work takes
+            require_finite(y, "y")
+        require_memory(y[..., 0].numel() * self.facts.N * dtype.itemsize, "the result", y.device)
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (y, *self.parameters()))
         size = max(len(y), 1) if tracked else self._chunk_size(dtype, len(y))
         estimate = self.estimate if tracked or self._compiled is None else self._compiled_estimate
@@ -228,15 +240,8 @@ class Network(nn.Module):
         return in_user_units(iterate(self.stack(), prepared, depth, True), prepared._replace(noise_var=None))
 
     def _calibrated(self, operator: Operator, depth: int, size: int) -> Familiarity:
-        def solve(y: Tensor) -> Tensor:
-            return torch.cat([self._solution(part, depth).x for part in y.split(size)])
-
-        facts, first = self.facts, self.layer(0)
-        blank = self.measurement(torch.ones(1, facts.snapshots, facts.M, dtype=operator.dtype, device=self.device))
-        any_units = first.prepare(blank).unit is not None and not first.needs_noise_var
-        has_prior = not facts.fingerprint and self.config.get("problem", {}).get("signal") not in WITHOUT_PRIOR
         truth = operator if self.true_A is None else self._behind(self.true_A, self.device).to(operator.dtype)
-        return Familiarity(facts, truth, solve, has_prior, any_units)
+        return Familiarity(self, truth, lambda y: torch.cat([self._solution(part, depth).x for part in y.split(size)]))
 
     def _checked(self, y: Tensor) -> tuple[Tensor, torch.dtype, torch.dtype]:
         """y as (batch, snapshots, M), the precision to work in, and that of the result."""

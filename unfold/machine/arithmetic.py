@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -95,3 +96,10 @@ def is_watched() -> bool:
         return True
     hooked = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
     return bool(hooked or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
+
+
+FUSING = ContextVar("fusing", default=True)  # a program that makes one small call is sooner done without Numba
+
+
+def may_fuse() -> bool:
+    return not is_watched() and FUSING.get()

@@ -12,7 +12,7 @@ from unfold.algebra import rows_of
 from unfold.errors import require, require_choice
 from unfold.inputs import as_batch, as_tensor, require_finite, working_dtype
 from unfold.layers.base import Job, Layer
-from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.arithmetic import may_fuse, plain_arithmetic
 from unfold.machine.devices import pick_device
 from unfold.machine.memory import chunk_size, require_memory
 from unfold.measurement import Measurement
@@ -111,7 +111,7 @@ def _checked(
         return solve(Measurement(seen_y(rows).to(device, dtype), operator, rows_of(noise, rows)))
 
     def at_once() -> dict[str, Any] | None:
-        if shortcut is None or which is not None or not (y.is_cpu and device.type == "cpu"):
+        if shortcut is None or which is not None or not (y.is_cpu and device.type == "cpu" and may_fuse()):
             return None
         return shortcut(shared, as_array(seen_y(slice(None)) if intercept else batch, dtype), noise_array(noise))
 

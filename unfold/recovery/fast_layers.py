@@ -7,7 +7,7 @@ import torch
 
 from unfold.layers.base import Fused, Job
 from unfold.layers.vamp_sbl import VampSbl
-from unfold.machine.arithmetic import plain_arithmetic
+from unfold.machine.arithmetic import may_fuse, plain_arithmetic
 from unfold.measurement import Measurement
 from unfold.network.checkpoint import load
 from unfold.operators.base import Operator, once
@@ -45,7 +45,7 @@ def quiet_layers(measurement: Measurement) -> Solution:
 
 
 def _run(measurement: Measurement, quiet: int, limit: int, exact: bool, incidental: bool = False) -> Solution:
-    y, kernel = measurement.y, shipped_kernel(measurement.operator, quiet, True)
+    y, kernel = measurement.y, shipped_kernel(measurement.operator, quiet, True) if may_fuse() else None
     job = Job(limit, exact, 1, noise_array(measurement.noise_var) if kernel else np.empty(0), incidental)
     if kernel is None or (answers := kernel(as_array(y, y.dtype), job)) is None:
         return iterate([_shipped(y.device, quiet)], measurement, limit, exact)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from unfold.layers.base import Fused, Job, Layer
-from unfold.machine.arithmetic import is_watched, plain_arithmetic
+from unfold.machine.arithmetic import may_fuse, plain_arithmetic
 from unfold.operators.base import Operator
 
 
@@ -29,7 +29,7 @@ def fused(layers: Sequence[Layer], A: Operator, depth: int) -> Fused | None:
         with torch.no_grad(), plain_arithmetic():
             return A.kept("fused", layers, lambda A: layers[0].fused(layers, A))
 
-    if not (A.shared and A.device.type == "cpu") or is_watched():
+    if not (A.shared and A.device.type == "cpu") or not may_fuse():
         return None
     tracking, used = torch.is_grad_enabled(), layers[:depth]
     return A.kept(("usable", tracking, len(used)), used, usable)

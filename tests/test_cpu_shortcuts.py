@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+from support import small_problem
+from test_contract import untrained
 
 from unfold.algebra import product
 from unfold.machine import onednn
+from unfold.models import MODELS
+from unfold.training.stages import errors
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
@@ -37,3 +41,16 @@ def test_onednn_is_never_given_a_matrix_with_gaps(monkeypatch):
         x = torch.ones(400, 1, A.shape[2])
         torch.testing.assert_close(product(A, x), x @ A[0].mT, atol=1e-4, rtol=0)
     assert len(given) == 3 and all(A.is_contiguous() or A.mT.is_contiguous() for A in given)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_every_model_has_the_same_gradients_through_large_products(model, is_complex, monkeypatch):
+    problem = small_problem(complex=is_complex)
+    network, batch = untrained(model, problem, 2), next(problem.batches("test", 256, 256))
+    weights, gradients = [weight for weight in network.parameters() if weight.requires_grad], []
+    for smallest in (2**62, 0):
+        monkeypatch.setattr(onednn, "SMALLEST_PRODUCT", smallest)
+        parts = torch.autograd.grad(errors(network, batch, 2).sum(), weights, materialize_grads=True)
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert (gradients[1] - gradients[0]).norm() < 0.01 * gradients[0].norm()

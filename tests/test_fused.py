@@ -223,3 +223,12 @@ def test_the_last_matrix_keeps_nothing_of_networks_that_are_gone():
         del network
         gc.collect()
         assert alive() is None and len(last_matrix._last.operator.weighted) == 2
+
+
+def test_the_command_does_not_import_numba_for_a_small_file():
+    A, _, y, _ = sparse_problem(60, 100)
+    np.savez("data.npz", A=A, y=y)
+    code = "import sys; from unfold.cli.recover import main; main(); assert 'numba' not in sys.modules"
+    words = [sys.executable, "-c", code, "data.npz:y", "--matrix", "data.npz:A", "-o", "x.npy"]
+    subprocess.run(words, env=ENVIRONMENT, check=True)
+    np.testing.assert_allclose(np.load("x.npy"), unfold.recover(A, y).x, atol=1e-6)

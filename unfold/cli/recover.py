@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from unfold import priors
 from unfold.cli.failures import one_line_errors
 from unfold.errors import InputError, require
 from unfold.files import check_output, read_array, write_arrays
+from unfold.machine.arithmetic import FUSING
 from unfold.machine.devices import pick_device
 from unfold.network.checkpoint import load
 from unfold.recovery.door import NAMES, recover
 
+SMALL_FILE = 2**16  # numbers in y, which torch solves sooner than Numba is imported
 PRIORS = {"ternary": priors.ternary, "bernoulli_gaussian": priors.bernoulli_gaussian}
 
 
@@ -45,7 +48,10 @@ def parser() -> Parser:
 
 @one_line_errors()
 def main() -> None:
-    arguments = parser().parse_args()
+    copy_context().run(run, parser().parse_args())  # so that `FUSING` holds for this run alone
+
+
+def run(arguments: argparse.Namespace) -> None:
     output, device = Path(arguments.output).expanduser(), pick_device(arguments.device)
     check_output(output, arguments.overwrite)
     require(arguments.matrix or arguments.checkpoint, "give --matrix or --checkpoint")
@@ -53,6 +59,7 @@ def main() -> None:
     require((arguments.prior is None) == (arguments.activity is None), "--prior and --activity go together")
     network = load(arguments.checkpoint).to(device) if arguments.checkpoint else None
     stored = read_array(arguments.y)
+    FUSING.set(stored.size > SMALL_FILE)
 
     if network is not None and arguments.matrix is None:
         require(arguments.noise_var is arguments.prior is None, "a checkpoint has its own prior and noise level")

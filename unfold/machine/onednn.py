@@ -28,7 +28,9 @@ def suits(A: Tensor, x: Tensor) -> bool:
 def product(A: Tensor, x: Tensor) -> Tensor:
     """A x for A (M, N) and x (..., N)."""
     if not x.is_complex():
-        return _Product.apply(A, x) if _tracked(A, x) else _Product.forward(A, x)
+        # With more axes the result would be a view, which autograd lets nobody change in place.
+        rows = (_Product.apply if _tracked(A, x) else _Product.forward)(A, x.flatten(0, -2))
+        return rows.unflatten(0, x.shape[:-1])
     # Re(a x) and Im(a x) are real inner products of x with conj(a) and i conj(a).
     A, x = (torch.view_as_real(z.resolve_conj()).flatten(-2) for z in (torch.stack([A.conj(), 1j * A.conj()], 1), x))
     return torch.view_as_complex(product(A.flatten(0, 1), x).unflatten(-1, (-1, 2)))
@@ -39,7 +41,7 @@ def _tracked(A: Tensor, x: Tensor) -> bool:
 
 
 class _Product(torch.autograd.Function):
-    """The real product, whose derivatives are products too."""
+    """The real product with rows x, whose derivatives are products too."""
 
     generate_vmap_rule = True
 
@@ -56,7 +58,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (A, x), (for_A, for_x) = context.saved_tensors, context.needs_input_grad
-        of_A = product(x.flatten(0, -2).mT, gradient.flatten(0, -2).mT) if for_A else None
+        of_A = product(x.mT, gradient.mT) if for_A else None
         return of_A, product(A.mT, gradient) if for_x else None
 
     @staticmethod

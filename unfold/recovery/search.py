@@ -11,7 +11,7 @@ from unfold.operators.base import Operator, once
 from unfold.solving.solution import Solution, Status
 
 PATIENCE, MOST_ROUNDS = 8, 64  # rounds without a clear gain, and in all
-BUDGET = 2.0**36  # multiplications for one vector: some ten seconds
+BUDGET = 2.0**36  # multiplications for one vector: some six seconds
 NOISE_SAMPLES = 2000  # a given noise variance counts as if it had been measured on so many samples
 ROWS_PER_NONZERO = 6  # what the prior of the activity expects, roughly
 FIRST_RIDGE = 2.0**-7

@@ -11,6 +11,11 @@ from functools import partial
 import numpy as np
 import torch
 
+# Every OpenBLAS that loads from here on gets this processor's widest kernels: the peers', and SciPy's for unfold.
+# SPAMS's own does not know recent processors, and some machines pin an older kind.
+if kind := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
+    os.environ["OPENBLAS_CORETYPE"] = kind
+
 
 def sklearn_ard(A, y, noise_var, most):
     from sklearn.linear_model import ARDRegression
@@ -56,9 +61,6 @@ class Spams:
     """
 
     def __init__(self, A, y, noise_var):
-        # Its own OpenBLAS does not know recent processors, and is then less than half as fast.
-        if kind := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
-            os.environ.setdefault("OPENBLAS_CORETYPE", kind)
         import spams
 
         self.norms, (M, N) = A.norm(dim=0), A.shape

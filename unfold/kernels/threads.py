@@ -46,4 +46,10 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def has_small_products() -> bool:
+    """Whether that BLAS multiplies small matrices without rearranging them first, as OpenBLAS does with AVX-512."""
+    return any(each.get("architecture") in ("SkylakeX", "Cooperlake", "SapphireRapids") for each in _blas().info())
+
+
 _ONE_BLAS_THREAD = Borrowed(lambda undo: undo.enter_context(_blas().limit(limits=1)))

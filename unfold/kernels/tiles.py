@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from unfold.kernels.numba_tools import attempt, stage
-from unfold.kernels.threads import share
+from unfold.kernels.threads import has_small_products, share
 
 PADDING = 32
 SMALL_PRODUCT, ROWS = 10**6, 256  # multiplications; and a tile's rows for larger ones
@@ -56,7 +56,7 @@ def stacked(matrices: list[np.ndarray]) -> np.ndarray:
 
 
 def is_small(W: np.ndarray) -> bool:
-    return 16 * W.size <= SMALL_PRODUCT
+    return 16 * W.size <= SMALL_PRODUCT and has_small_products()
 
 
 def places(W: np.ndarray, snapshots: int) -> int:

@@ -29,7 +29,7 @@ def fused(layers: Sequence[Layer], A: Operator, depth: int) -> Fused | None:
         with torch.no_grad(), plain_arithmetic():
             return A.kept("fused", layers, lambda A: layers[0].fused(layers, A))
 
-    if not (A.shared and A.device.type == "cpu") or not may_fuse():
+    if type(layers[0]).fused is Layer.fused or not (A.shared and A.device.type == "cpu" and may_fuse()):
         return None
     tracking, used = torch.is_grad_enabled(), layers[:depth]
     return A.kept(("usable", tracking, len(used)), used, usable)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unfold.kernels.floats import abs2
 from unfold.kernels.floats import single_exp as exp
 from unfold.kernels.floats import single_log as log
-from unfold.kernels.support import EMPTY, Support, abs2, add, fill, inlined, inner, rebuild, remove
+from unfold.kernels.support import EMPTY, Support, add, fill, inlined, inner, rebuild, remove
 
 f32, i32 = np.float32, np.int32
 HOPELESS = 22.0  # nats

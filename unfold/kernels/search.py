@@ -12,9 +12,10 @@ import torch
 
 from unfold.kernels import gibbs
 from unfold.kernels import support as support_module
+from unfold.kernels.floats import abs2
 from unfold.kernels.gibbs import Chain, Moments, record, residual_of, retune, scan, uniform
 from unfold.kernels.numba_tools import kernel
-from unfold.kernels.support import Support, abs2, copy, inner, rebuild
+from unfold.kernels.support import Support, copy, inner, rebuild
 
 # The three scans of each kind of shake. A positive number heats: so many times the residual are added to it.
 # A negative one floods: each column gains so many nats.

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from unfold.kernels.floats import abs2
 from unfold.kernels.numba_tools import BARE
 
 EMPTY = -1
@@ -40,11 +41,6 @@ class Support(NamedTuple):
     columns: np.ndarray  # those of the support, in the order of their rows in the table
     places: np.ndarray  # (N,): the row of each of those
     spare_row: np.ndarray  # scratch
-
-
-@inlined
-def abs2(z: Any) -> Any:
-    return z.real * z.real + z.imag * z.imag
 
 
 @inlined

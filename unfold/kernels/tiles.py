@@ -37,9 +37,9 @@ class Answers(NamedTuple):
 FIGURES = UNIT, ITERATIONS, SETTLED, NOISE_VAR, RESIDUAL, WHOLE = range(6)
 
 
-def padded(array: Tensor, axes: int = 1) -> np.ndarray:
-    """With zeros along its last `axes`, in fresh memory, which torch aligns with the cache lines."""
-    ends = [end for side in array.shape[: -axes - 1 : -1] for end in (0, -side % PADDING)]
+def padded(array: Tensor) -> np.ndarray:
+    """With zeros along its last axis, in fresh memory, which torch aligns with the cache lines."""
+    ends = 0, -array.shape[-1] % PADDING
     return torch.nn.functional.pad(array.detach(), ends).clone(memory_format=torch.contiguous_format).numpy()
 
 

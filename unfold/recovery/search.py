@@ -45,11 +45,9 @@ def search(measurement: Measurement, iterations: int | None = None, start: Solut
     limits, at_once = (iterations or PATIENCE, iterations or MOST_ROUNDS, BUDGET), 1 + 2**22 // (N * slots.shape[1])
 
     def work(first: int, last: int) -> None:
-        arguments = dense.numpy(), gram.numpy(), vectors, kernel.new_scratch(vectors)
-        for begin in range(first, last, at_once):  # Ctrl-C is noticed only between calls
-            kernel.search_each(*arguments, begin, min(begin + at_once, last), h, *limits)
+        kernel.search_each(dense.numpy(), gram.numpy(), vectors, kernel.new_scratch(vectors), first, last, h, *limits)
 
-    share(work, batch, 2000 * N)
+    share(work, batch, 2000 * N, at_once)  # Ctrl-C is noticed only between parts
 
     nats = h * rows * (1 - (L * rows).log()) + (N + 2 + zeros).lgamma() - zeros.log1p() - mass
     if given is not None:  # the samples that stand for it are no part of y

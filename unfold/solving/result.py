@@ -47,7 +47,7 @@ def collect(
     joint: bool,
     N: int,
     dtype: torch.dtype,
-    shortcut: Callable[[], dict[str, Any] | None] = lambda: None,
+    shortcut: Callable[[], dict[str, Any] | None],
 ) -> Result:
     """Gather the answers to y's vectors, `size` at a time from `solve`, but for those that the `shortcut` finishes.
 
